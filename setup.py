@@ -1,0 +1,23 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="vllm-gaudi-logprobs",
+    version="0.1.0",
+    description="Correct prompt logprobs in bounded memory for vLLM on Intel Gaudi",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.10",
+    packages=find_packages(include=["vllm_gaudi_logprobs*"]),
+    package_data={"vllm_gaudi_logprobs": ["py.typed", "cli/sample.txt"]},
+    # Gaudi images hold special builds of torch and vLLM, which pip would replace with CUDA
+    # builds. So neither is required here, and `verify` takes any torch that is installed.
+    install_requires=[],
+    extras_require={"verify": ["torch", "transformers>=4.56", "matplotlib"]},
+    entry_points={
+        "vllm.general_plugins": ["gaudi_logprobs = vllm_gaudi_logprobs:register"],
+        "console_scripts": ["vllm-gaudi-logprobs = vllm_gaudi_logprobs.cli:main"],
+    },
+)

@@ -1,0 +1,164 @@
+"""Both reductions against fp64, whole and in shards."""
+
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from vllm_gaudi_logprobs import reductions
+from vllm_gaudi_logprobs.device import Execution
+from vllm_gaudi_logprobs.layout import Span
+from vllm_gaudi_logprobs.scorer import Head, Scorer
+from vllm_gaudi_logprobs.tiles import Tile
+
+ROWS = 16
+
+
+class ThreadGroup:
+    """One rank of a group whose ranks are threads."""
+
+    def __init__(self, rank, posted, barrier):
+        self.rank_in_group, self.world_size = rank, len(posted)
+        self._posted, self._barrier = posted, barrier
+
+    def all_gather(self, tensor, dim):
+        self._posted[self.rank_in_group] = tensor
+        self._barrier.wait(timeout=20)
+        gathered = torch.cat(self._posted, dim)
+        self._barrier.wait(timeout=20)
+        return gathered
+
+    def all_reduce(self, tensor):
+        return self.all_gather(tensor.unsqueeze(0), 0).sum(0)
+
+
+def score(logits, targets, k, reduce=reductions.fused, shards=1, raw=False, project=None):
+    """The logits stand in for the hidden states, and each rank's head cuts its shard from them."""
+    vocab = logits.shape[1]
+    size = vocab if shards == 1 else -(-vocab // (8 * shards)) * 8
+    tile = Tile([Span("a", k, 0, 0, 0, targets)], logits, None, k)
+    posted, barrier = [None] * shards, threading.Barrier(shards)
+
+    def run(rank):
+        def cut(hidden, mask):
+            return (project(rank, hidden) if project else hidden)[:, rank * size :][:, :size]
+
+        head = Head(cut, vocab, size, ThreadGroup(rank, posted, barrier))
+        scorer = Scorer(head, reduce, Execution())
+        return scorer.read(scorer.launch(tile), targets, raw)
+
+    with ThreadPoolExecutor(shards) as pool:
+        pool.map(run, range(1, shards))
+        return run(0)
+
+
+def logits_of(kind, vocab, dtype):
+    random = torch.Generator().manual_seed(vocab)
+    logits = torch.randn(ROWS, vocab, generator=random) * 3
+    if kind == "offset":
+        logits += 1e4
+    elif kind == "peaked":
+        logits[:, vocab // 3] = 25
+    elif kind == "masked":  # also whole blocks and whole shards
+        logits[torch.rand(ROWS, vocab, generator=random) < 0.5] = -math.inf
+        logits[::2, : vocab * 2 // 3] = -math.inf
+        logits[:, -1] = 0
+    elif kind == "ties":
+        logits = logits.round()
+    elif kind == "bunched":  # the whole top k in one block and the tail
+        logits[:, :10] += 20
+        logits[:, -10:] += 20
+    targets = torch.randint(vocab, (ROWS,), generator=random).tolist()
+    return logits.to(dtype), [0, vocab - 1, int(logits[2].argmax()), *targets[3:]]
+
+
+def error(scores, logits, targets):
+    exact = logits.double().log_softmax(-1)
+    got = torch.cat([scores.target[:, None], scores.top], 1)
+    wanted = exact.gather(1, torch.cat([torch.tensor(targets)[:, None], scores.top_ids], 1))
+    return (got - wanted).where(got != wanted, 0).abs().max().item()
+
+
+def assert_exact(scores, logits, targets, k):
+    target = logits.gather(1, torch.tensor(targets)[:, None])
+    assert scores.rank.tolist() == (logits >= target).sum(-1).tolist()
+    assert torch.equal(logits.gather(1, scores.top_ids.long()), logits.topk(k).values)
+    assert (scores.top_ids.sort().values.diff() > 0).all()
+    assert (scores.top == scores.target[:, None])[
+        scores.top_ids == torch.tensor(targets)[:, None]
+    ].all()
+    plain = score(logits, targets, k, reductions.plain)
+    assert error(plain, logits, targets) < 1e-3
+    assert error(scores, logits, targets) <= error(plain, logits, targets) + 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["normal", "offset", "peaked", "masked", "ties", "bunched"])
+@pytest.mark.parametrize("vocab", [97, 128, 1021, 50257])
+@pytest.mark.parametrize("shards", [1, 3])
+def test_fused_is_as_exact_as_plain(shards, vocab, kind, dtype):
+    logits, targets = logits_of(kind, vocab, dtype)
+    for k in (0, 1, 16):
+        assert_exact(score(logits, targets, k, shards=shards), logits, targets, k)
+
+
+@pytest.mark.parametrize("k", [1, 20])
+def test_so_is_what_inductor_makes_of_it(k):
+    reduce = reductions.compiled_fused("inductor")
+    for kind in ("normal", "offset", "peaked", "masked", "ties", "bunched"):
+        logits, targets = logits_of(kind, 50257, torch.float32)
+        assert_exact(score(logits, targets, k, reduce), logits, targets, k)
+
+
+def test_each_of_many_shapes_compiles_once():
+    graphs = []
+    reduce = reductions.compiled_fused(lambda graph, inputs: graphs.append(graph) or graph.forward)
+    for _ in range(2):
+        for rows in range(1, 13):  # more than Dynamo's limit for one function
+            reduce(torch.zeros(rows, 128), torch.zeros(rows, 1), 0)
+    assert len(graphs) == 12
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_target_beyond_the_logits_scores_minus_infinity(shards, raw):
+    logits, targets = logits_of("normal", 1021, torch.float32)
+    targets[:3] = [1021, 10**6, -1]
+    scores = score(logits, targets, 1, shards=shards, raw=raw)
+    assert scores.target[:3].tolist() == [-math.inf] * 3
+    assert scores.rank[:3].tolist() == [1021] * 3
+    assert scores.target[3:].isfinite().all() and scores.top.isfinite().all()
+
+
+@pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+@pytest.mark.parametrize(("reduce", "shards"), [(reductions.plain, 1), (reductions.fused, 2)])
+def test_one_bad_logit_spoils_its_row_alone(reduce, shards, poison, raw):
+    logits, targets = logits_of("normal", 1021, torch.float32)
+    logits[5, 700] = poison
+    scores = score(logits, targets, 0, reduce, shards, raw)
+    assert scores.target.isnan().nonzero().flatten().tolist() == [5]
+
+
+@pytest.mark.parametrize("reduce", [reductions.plain, reductions.fused])
+def test_nan_is_found_on_a_device_whose_max_skips_it(reduce, monkeypatch):
+    amax, lowest = torch.Tensor.amax, torch.finfo().min
+    monkeypatch.setattr(
+        torch.Tensor, "amax", lambda x, *a, **kw: amax(x.nan_to_num(lowest), *a, **kw)
+    )
+    logits, targets = logits_of("normal", 1021, torch.float32)
+    logits[5, 700] = math.nan
+    assert score(logits, targets, 0, reduce, raw=True).target[5].isnan()
+
+
+def test_a_rank_that_raises_still_joins_its_collectives(logged):
+    def project(rank, logits):
+        if rank == 1:
+            raise RuntimeError("out of device memory")
+        return logits
+
+    logits, targets = logits_of("normal", 1021, torch.float32)
+    assert score(logits, targets, 8, shards=2, project=project).target.isnan().all()
+    assert "out of device memory" in logged.text

@@ -1,0 +1,44 @@
+import pytest
+
+from vllm_gaudi_logprobs.settings import MAX_HOST_MB, ROWS, SCORER, Settings, SettingsError, parse
+from vllm_gaudi_logprobs.shapes import Shapes
+
+
+def test_unset_and_empty_mean_the_defaults():
+    assert (
+        parse({}) == parse({ROWS: "", MAX_HOST_MB: " ", SCORER: ""}) == Settings(512, 16384, "auto")
+    )
+
+
+def test_spaces_and_case_do_not_matter():
+    assert parse({ROWS: " 256\n", MAX_HOST_MB: "7 ", SCORER: " Plain"}) == Settings(256, 7, "plain")
+
+
+@pytest.mark.parametrize(("asked", "used"), [(1, 128), (127, 128), (255, 128), (1000, 896)])
+def test_rows_are_rounded_down_with_a_warning(asked, used, logged):
+    assert parse({ROWS: str(asked)}).rows == used
+    assert f"{ROWS}={asked} is not a multiple of 128; using {used}" in logged.text
+
+
+@pytest.mark.parametrize("name", [ROWS, MAX_HOST_MB])
+@pytest.mark.parametrize("value", ["0", "-128", "1.5", "512MB", "1e3", "²", "auto"])
+def test_a_bad_number_names_the_variable(name, value):
+    with pytest.raises(SettingsError, match=f"{name} must be a positive integer, not '{value}'"):
+        parse({name: value})
+
+
+def test_a_bad_scorer_lists_the_choices():
+    with pytest.raises(SettingsError, match=f"{SCORER} must be auto, plain or stock, not 'fast'"):
+        parse({SCORER: "fast"})
+
+
+@pytest.mark.parametrize(("max_k", "rows"), [(20, 1920), (-1, 896)])
+def test_rows_are_lowered_to_keep_tensors_under_2_gib(max_k, rows):
+    assert Shapes.fit(8192, max_k, 262144).rows == rows
+
+
+@pytest.mark.parametrize(
+    ("max_k", "sizes"), [(0, [0]), (20, [0, 1, 8, 20]), (-1, [0, 1, 8, 32, 128, 300])]
+)
+def test_k_takes_a_few_values(max_k, sizes):
+    assert Shapes.fit(512, max_k, 300).k_sizes == sizes

@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+from tests.core.toy import Toy, whole
+from tests.support.checks import assert_tensors
+from vllm_gaudi_logprobs import reductions
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])  # bf16 has many ties
+@pytest.mark.parametrize("max_k", [0, 20, -1])
+def test_a_sound_fused_scorer_is_adopted(max_k, dtype):
+    toy = Toy(fused=False, rows=256, max_k=max_k, dtype=dtype)
+    toy.check()
+    assert toy.pipeline.fused is not None
+
+
+@pytest.mark.parametrize(
+    ("column", "reason"),
+    [(3, "target scores"), (1, "ranks"), (4, "top scores"), (24, "top ids"), (99, "an exception")],
+)
+@pytest.mark.parametrize("every_shape", [False, True])
+def test_a_faulty_one_is_not(every_shape, column, reason, monkeypatch, logged):
+    fused = reductions.fused
+
+    def faulty(logits, target, k):
+        summary = fused(logits, target, k)
+        if k == 20:
+            summary[100, column] += 1
+        return summary
+
+    monkeypatch.setattr(reductions, "fused", faulty)
+    toy, chunk = Toy(fused=False), whole("a", 200, 20)
+    toy.check(every_shape)
+    assert toy.pipeline.fused is None
+    assert "failed its start-up check" in logged.text and reason in logged.text
+    assert_tensors(toy.step([chunk])["a"], chunk.prompt, toy.reference(chunk.prompt), 20)

@@ -1,0 +1,98 @@
+"""Builds the bridge's module tree, and points `hpu` and `hccl` at the CPU and gloo."""
+
+import contextlib
+import functools
+import os
+import sys
+import types
+
+import torch
+import torch._dynamo
+import torch.distributed
+
+from . import graphs, kernels, redirect
+
+compiled_graphs = []  # the input shapes of each graph that reached `hpu_backend`
+_settings = {}
+
+
+def _module(name, **members):
+    module = types.ModuleType(f"{__name__}.{name}")
+    module.__dict__.update(members, __path__=[])
+    sys.modules[module.__name__] = module
+    parent, _, child = module.__name__.rpartition(".")
+    setattr(sys.modules[parent], child, module)
+    return module
+
+
+def _nothing(*args, **kwargs):
+    return None
+
+
+class _Stream:
+    """Also serves as an event: a CPU has nothing to wait for."""
+
+    __init__ = wait_stream = synchronize = record = wait = _nothing
+
+
+@contextlib.contextmanager
+def _env_setting(name, value):
+    _settings[name] = value
+    try:
+        yield
+    finally:
+        del _settings[name]
+
+
+def _hpu_backend(graph, inputs, **options):
+    compiled_graphs.append([tuple(x.shape) for x in inputs if isinstance(x, torch.Tensor)])
+    return graph.forward
+
+
+def _over_gloo(function):
+    @functools.wraps(function)
+    def call(*args, **kwargs):
+        if kwargs.get("backend") == "hccl":
+            kwargs["backend"] = "gloo"
+        return function(*args, **kwargs)
+
+    return call
+
+
+_module("core", mark_step=_nothing)
+_module("utils")
+_module("utils.internal", is_lazy=lambda: os.environ.get("PT_HPU_LAZY_MODE") == "1")
+_module(
+    "utils.experimental",
+    synDeviceType=types.SimpleNamespace(synDeviceGaudi2=2, synDeviceGaudi3=3),
+    _get_device_type=lambda: 2,
+    _data_ptr=lambda tensor: tensor.data_ptr(),
+)
+_module("internal")
+_module("internal.bridge_config", env_setting=_env_setting, settings=_settings)
+_module("hpex")
+_module("hpex.normalization", FusedRMSNorm=kernels.FusedRMSNorm)
+_module(
+    "hpex.kernels",
+    FusedSDPA=None,
+    RotaryPosEmbeddingMode=kernels.RotaryPosEmbeddingMode,
+    apply_rotary_pos_emb=kernels.apply_rotary_pos_emb,
+)
+torch.hpu = _module(
+    "hpu",
+    Stream=_Stream,
+    Event=_Stream,
+    current_stream=_Stream,
+    stream=lambda stream: contextlib.nullcontext(),
+    synchronize=_nothing,
+    is_available=lambda: False,
+    mem_get_info=lambda: (2**28, 2**28),
+    wrap_in_hpu_graph=graphs.wrap_in_hpu_graph,
+    random=types.SimpleNamespace(manual_seed_all=_nothing),
+)
+
+torch._dynamo.register_backend(_hpu_backend, name="hpu_backend")
+torch.distributed.init_process_group = _over_gloo(torch.distributed.init_process_group)
+torch.distributed.new_group = _over_gloo(torch.distributed.new_group)
+torch.distributed.Backend.register_backend("hccl", _nothing, devices=["hpu"])
+redirect.HpuIsCpu().__enter__()

@@ -1,0 +1,56 @@
+"""Sends `hpu` tensors to the CPU, and forgives vllm-gaudi's -1 padding as the device does."""
+
+import sys
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+
+def _on_cpu(value):
+    if isinstance(value, str) and value.startswith("hpu"):
+        return "cpu"
+    if isinstance(value, torch.device) and value.type == "hpu":
+        return torch.device("cpu")
+    return value
+
+
+def _called_by_the_plugin():
+    if torch.compiler.is_compiling():
+        return False
+    frame = sys._getframe(1)
+    while frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return frame.f_globals["__name__"].startswith("vllm_gaudi_logprobs")
+
+
+class HpuIsCpu(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        args = [_on_cpu(value) for value in args]
+        kwargs = {name: _on_cpu(value) for name, value in (kwargs or {}).items()}
+        name = getattr(func, "__name__", "")
+        if name in _FORGIVEN and not _called_by_the_plugin():
+            return _FORGIVEN[name](func, *args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _embedding(func, ids, weight, *args, **kwargs):
+    return func(ids % weight.shape[0], weight, *args, **kwargs)
+
+
+def _one_hot(func, ids, num_classes=-1):
+    return functional.one_hot(ids.clamp(min=0), num_classes) * (ids >= 0).unsqueeze(-1)
+
+
+def _indexed(func, tensor, dim, index, *args, **kwargs):
+    """-1 means the last entry, which vllm-gaudi keeps for padding."""
+    return func(tensor, dim, index.long() % tensor.shape[dim], *args, **kwargs)
+
+
+_FORGIVEN = {
+    "embedding": _embedding,
+    "one_hot": _one_hot,
+    "index_select": _indexed,
+    "index_copy_": _indexed,
+    "index_reduce_": _indexed,
+}

@@ -1,0 +1,50 @@
+"""Holds a result against reference scores [N - 1, V]."""
+
+import torch
+
+FP32, BF16 = 1e-4, 0.25  # tolerances in nats; a misplaced row is off by about 2
+
+
+def assert_tensors(result, prompt, reference, k, tolerance=FP32):
+    ids, scores, ranks = result[:3]
+    assert (ids.dtype, scores.dtype) == (torch.int32, torch.float32)
+    assert ids.shape == scores.shape == (len(prompt) - 1, k + 1)
+    assert ids[:, 0].tolist() == prompt[1:]
+    close = {"atol": tolerance, "rtol": 0}
+    torch.testing.assert_close(scores, reference.gather(1, ids.long()), **close)
+    torch.testing.assert_close(scores[:, 1:], reference.topk(k).values, **close)
+    assert (scores[:, 1:-1] >= scores[:, 2:]).all(), "the top k is not best first"
+    assert (ids[:, 1:].sort().values.diff() > 0).all(), "an id is twice in the top k"
+    twice = ids[:, 1:] == ids[:, :1]
+    assert (scores[:, 1:] == scores[:, :1])[twice].all(), "the target has two different scores"
+    target = reference.gather(1, ids[:, :1].long())
+    assert (ranks > (reference > target + 2 * tolerance).sum(-1)).all()
+    assert (ranks <= (reference >= target - 2 * tolerance).sum(-1)).all()
+
+
+def assert_positions(positions, prompt, reference, k, tolerance=BF16):
+    """The same, for the list that a client gets: None, then {id: entry} for each token."""
+    assert len(positions) == len(prompt), f"{len(positions)} entries for {len(prompt)} tokens"
+    assert positions[0] is None
+    ids, scores, ranks = [], [], []
+    for token, position in zip(prompt[1:], positions[1:], strict=True):
+        entries = {int(i): e if isinstance(e, dict) else vars(e) for i, e in position.items()}
+        top = [i for i in entries if i != token or len(entries) == k]
+        top.sort(key=lambda i: entries[i]["rank"])
+        assert [entries[i]["rank"] for i in top] == list(range(1, k + 1))
+        ids.append([token, *top])
+        scores.append([entries[i]["logprob"] for i in ids[-1]])
+        ranks.append(entries[token]["rank"])
+    shape = (len(prompt) - 1, k + 1)
+    ids = torch.tensor(ids, dtype=torch.int32).reshape(shape)
+    result = (ids, torch.tensor(scores).reshape(shape), torch.tensor(ranks))
+    assert_tensors(result, prompt, reference, k, tolerance)
+
+
+def assert_spoiled(result, prompt):
+    """Failed, yet safe for the detokenizer and for gateways."""
+    ids, scores, ranks = result[:3]
+    assert ids[:, 0].tolist() == prompt[1:]
+    assert ((ids[:, 1:] >= 0) & (ids[:, 1:] < ids.shape[1])).all()
+    assert scores.dtype == torch.float32 and scores.shape == ids.shape and scores.isnan().all()
+    assert (ranks == 1).all()

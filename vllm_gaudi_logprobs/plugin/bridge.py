@@ -1,0 +1,11 @@
+"""How Intel's PyTorch bridge wants device code to be run."""
+
+from ..device import Execution
+
+
+def hpu_execution(*, may_compile: bool) -> Execution:
+    import habana_frameworks.torch as htorch
+
+    if htorch.utils.internal.is_lazy():  # Dynamo is off; the bridge fuses up to each mark
+        return Execution(mark_step=htorch.core.mark_step)
+    return Execution(compile_backend="hpu_backend" if may_compile else None)
