@@ -56,9 +56,9 @@ class Failure(Enum):
         f"memory, lower {settings.ROWS}); if not, check the model's weights and quantization."
     )
     HOST_MEMORY = f"the host has no memory for its result. Lower {settings.MAX_HOST_MB}."
-    EARLY_TOKEN = (
-        "the runner returned a token without them. vllm-gaudi does that in mid-prompt beside "
-        "structured output unless scheduling is async; turn async scheduling on."
+    NO_RESULT = (
+        "the runner returned its first token without them. Check that every worker logged "
+        "'vllm-gaudi-logprobs: active', and that no patch changes when the runner samples."
     )
 
     def log(self, req_id: str, detail: str = "") -> None:

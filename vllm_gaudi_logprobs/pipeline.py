@@ -39,6 +39,10 @@ class Pipeline:
         self._expected: list[tuple[Tensor, Layout]] = []  # by the identity of their token ids
         self._unread: list[tuple[Scorer, list[Span], list[int], Tensor]] = []
 
+    @property
+    def is_mid_prompt(self) -> bool:
+        return not all(chunk.is_last for chunk in self._chunks.values())
+
     def scorer_for(self, k: int) -> Scorer:
         if self.fused and k <= min(_MAX_FUSED_K, self.fused.head.narrowest):
             return self.fused

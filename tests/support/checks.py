@@ -28,7 +28,7 @@ def assert_positions(positions, prompt, reference, k, tolerance=BF16):
     assert positions[0] is None
     ids, scores, ranks = [], [], []
     for token, position in zip(prompt[1:], positions[1:], strict=True):
-        entries = {int(i): e if isinstance(e, dict) else vars(e) for i, e in position.items()}
+        entries = {int(i): e if isinstance(e, dict) else _fields(e) for i, e in position.items()}
         top = [i for i in entries if i != token or len(entries) == k]
         top.sort(key=lambda i: entries[i]["rank"])
         assert [entries[i]["rank"] for i in top] == list(range(1, k + 1))
@@ -39,6 +39,10 @@ def assert_positions(positions, prompt, reference, k, tolerance=BF16):
     ids = torch.tensor(ids, dtype=torch.int32).reshape(shape)
     result = (ids, torch.tensor(scores).reshape(shape), torch.tensor(ranks))
     assert_tensors(result, prompt, reference, k, tolerance)
+
+
+def _fields(entry):
+    return {"logprob": entry.logprob, "rank": entry.rank}
 
 
 def assert_spoiled(result, prompt):

@@ -25,7 +25,7 @@ class Checkpoint:
             family,
             vocab_size=vocab_size,
             hidden_size=64,
-            intermediate_size=64,
+            intermediate_size=256,
             num_hidden_layers=2,
             num_attention_heads=2,
             num_key_value_heads=2,
@@ -38,7 +38,7 @@ class Checkpoint:
         for parameter in model.get_output_embeddings().parameters():
             torch.nn.init.normal_(parameter, std=0.25 if parameter.dim() == 2 else 1.0)
         model.to(torch.bfloat16).save_pretrained(path)
-        _byte_tokenizer(vocab_size).save_pretrained(path)
+        _byte_tokenizer(vocab_size + 8).save_pretrained(path)  # as with multimodal placeholders
         return cls(path)
 
     @torch.inference_mode()

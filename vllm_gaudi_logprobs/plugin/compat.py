@@ -34,10 +34,13 @@ SEAMS = (
         "vllm_gaudi.v1.worker.hpu_model_runner",
         "_update_states _prepare_inputs _execute_model_generic _get_prompt_logprobs_dict "
         "input_batch num_prompt_logprobs requests use_merged_prefill is_pooling_model "
-        "enable_bucketing skip_warmup model_config lora_config parallel_config device",
+        "enable_bucketing skip_warmup model_config lora_config parallel_config device "
+        "use_async_scheduling scheduler_output speculative_config req_id_to_index "
+        "num_computed_tokens_cpu num_prompt_tokens num_tokens_no_spec num_tokens",
         "HPUModelRunner",
         {
             "_update_states": "scheduler_output",
+            "sample_tokens": "grammar_output",
             "_prepare_inputs": "scheduler_output",
             "_execute_model_generic": "token_ids position_ids attn_metadata logits_indices "
             "kv_caches lora_logits_mask",

@@ -55,7 +55,7 @@ def patch(scheduler_class: Any) -> None:
 def _deliver(scheduler: Any, request: Any, tensors: Any, output: Any) -> None:
     failed = tensors is None or Result(*tensors[:3]).has_nan
     if tensors is None:  # left out, the client would get HTTP 200 and no numbers
-        Failure.EARLY_TOKEN.log(request.request_id)
+        Failure.NO_RESULT.log(request.request_id)
         targets = (request.prompt_token_ids or [])[skipped_positions(request.sampling_params) + 1 :]
         tensors = LogprobsTensors(*Result.allocate(targets, 0).spoil())
     output.new_prompt_logprobs_tensors = tensors

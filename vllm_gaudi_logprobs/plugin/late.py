@@ -31,13 +31,18 @@ class _Watcher:
             spec = importlib.util.find_spec(name)
         finally:
             self._searching = False
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == name:  # a loader may serve other modules too
-                    self._callback(module)
-
-            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+        if spec is not None:
+            spec.loader = _Loader(spec.loader, self._callback)  # type: ignore[assignment]
         return spec
+
+
+class _Loader:
+    def __init__(self, loader: Any, callback: Callable[[Any], None]) -> None:
+        self._loader, self._callback = loader, callback
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        self._callback(module)

@@ -6,7 +6,7 @@ from vllm.v1.outputs import LogprobsTensors
 
 from ..pipeline import Pipeline
 from ..warmup import rehearse_selection
-from . import steps
+from . import mid_prompt, steps
 from .startup import Startup
 
 
@@ -35,6 +35,11 @@ def subclass(base: Any) -> type:
                     self._pipeline.accumulator.remove(req_id)
                 self._pipeline.begin(steps.chunks(scheduler_output, self.requests))
             return result
+
+        def sample_tokens(self, grammar_output: Any) -> Any:
+            if self._pipeline and self._pipeline.is_mid_prompt and not self.use_async_scheduling:
+                return mid_prompt.sample(self, super().sample_tokens, grammar_output)
+            return super().sample_tokens(grammar_output)
 
         def _prepare_inputs(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
             inputs = super()._prepare_inputs(scheduler_output, *args, **kwargs)

@@ -12,9 +12,6 @@ import torch.distributed
 
 from . import graphs, kernels, redirect
 
-compiled_graphs = []  # the input shapes of each graph that reached `hpu_backend`
-_settings = {}
-
 
 def _module(name, **members):
     module = types.ModuleType(f"{__name__}.{name}")
@@ -37,15 +34,15 @@ class _Stream:
 
 @contextlib.contextmanager
 def _env_setting(name, value):
-    _settings[name] = value
+    """Only PT_COMPILE_ONLY_MODE is ever set this way."""
+    redirect.compile_only = value
     try:
         yield
     finally:
-        del _settings[name]
+        redirect.compile_only = False
 
 
 def _hpu_backend(graph, inputs, **options):
-    compiled_graphs.append([tuple(x.shape) for x in inputs if isinstance(x, torch.Tensor)])
     return graph.forward
 
 
@@ -69,7 +66,7 @@ _module(
     _data_ptr=lambda tensor: tensor.data_ptr(),
 )
 _module("internal")
-_module("internal.bridge_config", env_setting=_env_setting, settings=_settings)
+_module("internal.bridge_config", env_setting=_env_setting)
 _module("hpex")
 _module("hpex.normalization", FusedRMSNorm=kernels.FusedRMSNorm)
 _module(

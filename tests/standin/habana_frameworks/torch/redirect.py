@@ -6,6 +6,8 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+compile_only = False  # as in warm-up, when the device computes nothing
+
 
 def _on_cpu(value):
     if isinstance(value, str) and value.startswith("hpu"):
@@ -21,16 +23,19 @@ def _called_by_the_plugin():
     frame = sys._getframe(1)
     while frame.f_code.co_name == "__torch_function__":
         frame = frame.f_back
-    return frame.f_globals["__name__"].startswith("vllm_gaudi_logprobs")
+    return frame.f_globals.get("__name__", "").startswith("vllm_gaudi_logprobs")
 
 
 class HpuIsCpu(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         args = [_on_cpu(value) for value in args]
         kwargs = {name: _on_cpu(value) for name, value in (kwargs or {}).items()}
+        kwargs.pop("pin_memory", None)
         name = getattr(func, "__name__", "")
         if name in _FORGIVEN and not _called_by_the_plugin():
             return _FORGIVEN[name](func, *args, **kwargs)
+        if name == "cpu" and compile_only and _called_by_the_plugin():
+            raise AssertionError("the plugin read a result in compile-only mode")
         return func(*args, **kwargs)
 
 

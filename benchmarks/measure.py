@@ -1,0 +1,73 @@
+"""Time, peak memory and agreement, on any torch device."""
+
+import itertools
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from vllm_gaudi_logprobs.accumulator import Result
+
+Run = Callable[[], list[Result]]
+
+
+def seconds(run: Run, device: torch.device) -> float:
+    wait = getattr(torch, device.type).synchronize
+    wait()
+    start = time.perf_counter()
+    run()
+    wait()
+    return time.perf_counter() - start
+
+
+def peak_bytes(run: Run, device: torch.device) -> tuple[int, list[Result]]:
+    """The most that torch's allocator held beyond the inputs, and what `run` returned."""
+    if device.type != "cpu":
+        module = getattr(torch, device.type)
+        module.synchronize()
+        module.reset_peak_memory_stats()
+        before = module.memory_allocated()
+        results = run()
+        module.synchronize()
+        return module.max_memory_allocated() - before, results
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        results = run()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    peak = max(itertools.accumulate(event.nbytes() for event in events))
+    # Every method allocates its results first. They are host memory, which a device would not count.
+    return peak - sum(tensor.nbytes for result in results for tensor in result), results
+
+
+def check_agreement(
+    name: str, got: list[Result], expected: list[Result], dtype: torch.dtype
+) -> None:
+    """Another number of rows may round the matmul differently, which reorders near-ties."""
+    tolerance = 1e-3 if dtype == torch.float32 else 0.26
+    for ours, theirs in zip(got, expected, strict=True):
+        same_ids = (ours.token_ids == theirs.token_ids).float().mean()
+        if not (
+            torch.allclose(ours.scores, theirs.scores, rtol=0, atol=tolerance)
+            and torch.allclose(ours.ranks.float(), theirs.ranks.float(), rtol=tolerance, atol=3)
+            and same_ids > (0.99 if dtype == torch.float32 else 0.4)
+        ):
+            raise SystemExit(f"{name} does not agree with stock's method")
+
+
+class CountingGroup:
+    """The first of two ranks. It counts the bytes that it would send, and echoes them."""
+
+    rank_in_group, world_size = 0, 2
+
+    def __init__(self) -> None:
+        self.sent = 0
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        self.sent += tensor.nbytes
+        return tensor
+
+    def all_gather(self, tensor: Tensor, dim: int) -> Tensor:
+        self.sent += tensor.nbytes
+        return torch.cat([tensor, tensor], dim)

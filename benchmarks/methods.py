@@ -1,0 +1,106 @@
+"""The ways of scoring that the benchmark compares. Each returns results on the host."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vllm_gaudi_logprobs.accumulator import Result
+from vllm_gaudi_logprobs.device import Execution
+from vllm_gaudi_logprobs.layout import Chunk
+from vllm_gaudi_logprobs.pipeline import Pipeline
+from vllm_gaudi_logprobs.reductions import Reduction
+from vllm_gaudi_logprobs.scorer import Head, Scorer
+from vllm_gaudi_logprobs.shapes import Shapes
+
+Method = Callable[["Workload", Head], list[Result]]
+
+
+@dataclass(frozen=True)
+class Forward:
+    chunk: Chunk
+    token_ids: Tensor  # [1, T], padded as by the runner
+    output: Tensor  # [1, T, H]
+
+
+class Workload:
+    """Prompts cut into steps of at most `budget` tokens, with a forward for each chunk."""
+
+    def __init__(self, lengths: list[int], k: int, weight: Tensor, budget: int) -> None:
+        random = torch.Generator().manual_seed(0)
+        vocab_size, hidden_size = weight.shape
+        self.k = k
+        self.prompts = [torch.randint(vocab_size, (n,), generator=random).tolist() for n in lengths]
+        self.steps: list[list[Forward]] = [[]]
+        for number, prompt in enumerate(self.prompts):
+            for start in range(0, len(prompt), budget):
+                tokens = prompt[start : start + budget]
+                if sum(forward.chunk.length for forward in self.steps[-1]) + len(tokens) > budget:
+                    self.steps.append([])
+                padded = torch.tensor([tokens + [-1] * (-len(tokens) % 128)], dtype=torch.int32)
+                output = torch.randn(*padded.shape, hidden_size, generator=random).to(weight)
+                chunk = Chunk(str(number), prompt, k, start, len(tokens))
+                self.steps[-1].append(Forward(chunk, padded.to(weight.device), output))
+
+    def pieces(self, rows: int | None) -> Iterator[tuple[Chunk, range, Tensor]]:
+        """Each forward's rows, whole, or `rows` at a time and padded to a multiple of 128."""
+        for forward in (forward for step in self.steps for forward in step):
+            wanted = forward.chunk.positions
+            for first in range(0, len(wanted), rows or len(wanted) or 1):
+                positions = wanted[first : first + rows] if rows else wanted
+                size = len(positions) + (-len(positions) % 128 if rows else 0)
+                yield forward.chunk, positions, forward.output[0, first : first + size]
+
+
+def matmul(rows: int | None, execution: Execution) -> Method:
+    def run(work: Workload, head: Head) -> list[Result]:
+        for _, _, hidden in work.pieces(rows):
+            logits = head.project(hidden, None)
+            execution.mark_step()  # with the logits alive, or a lazy graph would skip them
+            del logits
+        return []
+
+    return run
+
+
+def log_softmax_and_sort(logits: Tensor, targets: Tensor, k: int) -> tuple[Tensor, ...]:
+    """The arithmetic of stock vllm-gaudi."""
+    scores = logits.log_softmax(-1, dtype=torch.float32)
+    top, top_ids = scores.topk(k, -1)
+    target = scores.gather(-1, targets)
+    return torch.cat([target, top], -1), top_ids, (scores >= target).sum(-1)
+
+
+def per_request(reduce: Callable, rows: int | None, execution: Execution) -> Method:
+    def run(work: Workload, head: Head) -> list[Result]:
+        results = [Result.allocate(prompt[1:], work.k) for prompt in work.prompts]
+        for chunk, positions, hidden in work.pieces(rows):
+            result, n = results[int(chunk.req_id)], len(positions)
+            dest = slice(positions.start, positions.stop)
+            targets = torch.zeros(len(hidden), 1, dtype=torch.int64)
+            targets[:n, 0] = result.token_ids[dest, 0]
+            found = reduce(head.project(hidden, None), targets.to(hidden.device), work.k)
+            execution.mark_step()
+            scores, top_ids, ranks = (tensor.cpu()[:n] for tensor in found)
+            result.scores[dest], result.token_ids[dest, 1:] = scores, top_ids
+            result.ranks[dest] = ranks
+        return results
+
+    return run
+
+
+def plugin(reduce: Reduction, rows: int, execution: Execution) -> Method:
+    def run(work: Workload, head: Head) -> list[Result]:
+        pipeline = Pipeline(Scorer(head, reduce, execution), Shapes(rows, max_k=20))
+        results: dict[str, Result] = {}
+        for step in work.steps:
+            pipeline.begin(forward.chunk for forward in step)
+            scheduled = {forward.chunk.req_id: forward.chunk.length for forward in step}
+            pipeline.expect((([f.chunk.req_id], f.token_ids) for f in step), scheduled)
+            for forward in step:
+                pipeline.collect(forward.token_ids, forward.output)
+            results |= pipeline.finish()
+        return list(results.values())
+
+    return run

@@ -1,0 +1,211 @@
+"""Compares the plugin's scorers with stock's method and with the bare matmul, in one run."""
+
+import argparse
+import functools
+import itertools
+import json
+import os
+import platform
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import measure
+import methods
+import torch
+from methods import Method, Workload
+from tables import plot, show
+
+from vllm_gaudi_logprobs import reductions
+from vllm_gaudi_logprobs.device import Execution
+from vllm_gaudi_logprobs.plugin.bridge import hpu_execution
+from vllm_gaudi_logprobs.scorer import Head
+
+KS = (1, 20)
+ROWS = 512
+STOCK, PADDED, FUSED = "stock, eager", "padded per request", "plugin, fused"
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.device = torch.device(options.device)
+        self.execution = Execution(compile_backend="inductor")
+        if self.device.type == "hpu":
+            self.execution = hpu_execution(may_compile=True)
+        self.dtype = torch.float32 if self.device.type == "cpu" else torch.bfloat16
+        self.tokens, self.repeats = options.tokens, 1 if options.quick else 3
+        random = torch.Generator().manual_seed(0)
+        weight = torch.randn(options.vocab, options.hidden, generator=random)
+        self.weight = (weight * 2 / options.hidden**0.5).to(self.dtype).to(self.device)
+        self.head = self.head_of(lambda hidden: torch.nn.functional.linear(hidden, self.weight))
+        backend = self.execution.compile_backend
+        self.fused = reductions.compiled_fused(backend) if backend else reductions.fused
+
+    def head_of(self, project: Callable) -> Head:
+        return Head(lambda hidden, mask: project(hidden), len(self.weight), len(self.weight))
+
+    def work(self, lengths: list[int], k: int) -> Workload:
+        return Workload(lengths, k, self.weight, self.tokens)
+
+    def methods(self, compiled: bool = True) -> dict[str, Method]:
+        stock, execution = methods.log_softmax_and_sort, self.execution
+        backend = execution.compile_backend if compiled else None
+        fast = torch.compile(stock, backend=backend, dynamic=False) if backend else stock
+        return {
+            STOCK: methods.per_request(stock, None, execution),
+            "stock, compiled": methods.per_request(fast, None, execution),
+            PADDED: methods.per_request(stock, ROWS, execution),
+            "plugin, plain": methods.plugin(reductions.plain, ROWS, execution),
+            FUSED: methods.plugin(self.fused if compiled else reductions.fused, ROWS, execution),
+        }
+
+    def race(self, title: str, work: Workload, entries: dict[str, Method], repeats: int) -> dict:
+        """One run each for memory, agreement and compiling; then the best of timed turns."""
+        print(f"{title} ...", file=sys.stderr, flush=True)
+        runs = {name: functools.partial(run, work, self.head) for name, run in entries.items()}
+        found: dict[str, dict[str, float]] = {}
+        expected = None
+        for name, run in runs.items():
+            peak, results = measure.peak_bytes(run, self.device)
+            if results:
+                expected = expected or results
+                measure.check_agreement(name, results, expected, self.dtype)
+            found[name] = {"seconds": float("inf"), "peak_bytes": peak}
+        for _, name in itertools.product(range(repeats), runs):
+            seconds = measure.seconds(runs[name], self.device)
+            found[name]["seconds"] = min(found[name]["seconds"], seconds)
+        return found
+
+    def long_prompt(self, k: int) -> dict:
+        work = self.work([self.tokens + 1], k)
+        entries = {
+            "matmul, whole": methods.matmul(None, self.execution),
+            "matmul, tiled": methods.matmul(ROWS, self.execution),
+            **self.methods(),
+        }
+        found = self.race(f"{self.tokens} rows, k = {k}", work, entries, self.repeats)
+
+        # Timed on logits made beforehand, which is steadier than a difference of two long times.
+        logits = self.head.project(work.steps[0][0].output[0], None)
+        for name in (STOCK, FUSED):
+            parts = [logits] if name == STOCK else [part.clone() for part in logits.split(ROWS)]
+            self.execution.mark_step()
+            supply = itertools.cycle(parts)
+            head = self.head_of(lambda hidden, supply=supply: next(supply))
+            run = functools.partial(entries[name], work, head)
+            times = [measure.seconds(run, self.device) for _ in range(self.repeats)]
+            found[name]["seconds_after_matmul"] = min(times)
+        return found
+
+    def short_prompts(self, k: int) -> dict:
+        entries = {name: run for name, run in self.methods().items() if name in (PADDED, FUSED)}
+        return self.race(f"64 short prompts, k = {k}", self.work([31] * 64, k), entries, 1)
+
+    def counts(self) -> dict:
+        """Neither count depends on the logits' values, so the head is a stub."""
+        print("counting shapes and bytes ...", file=sys.stderr, flush=True)
+        small, found = self.weight[:256], {}
+        for name, run in self.methods(compiled=False).items():
+            rows: list[int] = []
+
+            def project(hidden: torch.Tensor, mask: None, rows: list[int] = rows) -> torch.Tensor:
+                rows.append(len(hidden))
+                return torch.nn.functional.linear(hidden, small)
+
+            head = Head(project, len(small), len(small))
+            for length in range(20, 1020, 25):
+                run(Workload([length], 20, small, self.tokens), head)
+            shapes = len(set(rows))
+            rows.clear()
+            run(Workload([self.tokens + 1], 20, small, self.tokens), head)
+            shard_bytes = sum(rows) * (len(self.weight) // 2) * self.dtype.itemsize
+            found[name] = {"shapes": shapes, "bytes_sent": shard_bytes}
+            if name == FUSED:
+                group = measure.CountingGroup()
+                shard = Head(project, 2 * len(small), len(small), group)
+                run(Workload([self.tokens + 1], 20, small, self.tokens), shard)
+                found[name]["bytes_sent"] = group.sent
+        return found
+
+    def lengths(self) -> dict:
+        entries = {name: run for name, run in self.methods().items() if name in (STOCK, FUSED)}
+        sizes = [self.tokens // 8, self.tokens // 2, self.tokens, self.tokens * 10]
+        return {n: self.race(f"{n} rows", self.work([n + 1], 20), entries, 1) for n in sizes}
+
+    def tile_sizes(self, sizes: list[int]) -> dict:
+        entries = {str(n): methods.plugin(self.fused, n, self.execution) for n in sizes}
+        return self.race("tile sizes", self.work([self.tokens + 1], 20), entries, self.repeats)
+
+
+def headline(report: dict[str, Any]) -> dict[str, float]:
+    """Each figure is the worse of the two k."""
+    long, short, counts = report["long"].values(), report["short"].values(), report["counts"]
+
+    def worst(runs: Any, baseline: str, field: str) -> float:
+        return min(run[baseline][field] / run[FUSED][field] for run in runs)
+
+    def limit(run: dict) -> float:
+        return min(run["matmul, whole"]["seconds"], run["matmul, tiled"]["seconds"])
+
+    figures = {
+        "time_over_matmul": max(run[FUSED]["seconds"] / limit(run) for run in long),
+        "reduce_speedup": worst(long, STOCK, "seconds_after_matmul"),
+        "memory_saving": worst(long, STOCK, "peak_bytes"),
+        "short_prompt_speedup": worst(short, PADDED, "seconds"),
+        "exchange_saving": worst([counts], STOCK, "bytes_sent"),
+    }
+    if report["lengths"]:
+        *_, base, tenfold = (run[FUSED] for run in report["lengths"].values())
+        figures["time_at_10x_length"] = tenfold["seconds"] / base["seconds"]
+        figures["memory_at_10x_length"] = tenfold["peak_bytes"] / base["peak_bytes"]
+    return figures
+
+
+def tile_multiple(step: int) -> Callable[[str], int]:
+    def size(text: str) -> int:
+        if int(text) <= 0 or int(text) % step:
+            raise argparse.ArgumentTypeError(f"{text} is not a positive multiple of {step}")
+        return int(text)
+
+    return size
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    option = parser.add_argument
+    option("--device", default="cpu", help="cpu (fp32 head), or hpu or cuda (bf16 head)")
+    option("--quick", action="store_true", help="one timed run each, and no sweep of lengths")
+    option("--json", action="store_true")
+    option("--rows", type=tile_multiple(128), nargs="+", help="also try these tile sizes")
+    option("--plot", metavar="FILE", help="draw time and memory against prompt length")
+    option("--tokens", type=tile_multiple(ROWS), default=4096, help="rows in a step")
+    option("--hidden", type=int, default=896)
+    option("--vocab", type=int, default=152064)
+    options = parser.parse_args()
+    if options.plot and options.quick:
+        parser.error("--plot needs the sweep of lengths, which --quick leaves out")
+
+    bench = Bench(options)
+    report = {
+        "conditions": {
+            **{name: getattr(options, name) for name in ("device", "tokens", "hidden", "vocab")},
+            "dtype": str(bench.dtype),
+            "compiler": bench.execution.compile_backend or "lazy graph",
+            "host": f"{platform.machine()}, {os.cpu_count()} cores",
+            "torch": torch.__version__,
+        },
+        "long": {k: bench.long_prompt(k) for k in KS},
+        "short": {k: bench.short_prompts(k) for k in KS},
+        "counts": bench.counts(),
+        "lengths": {} if options.quick else bench.lengths(),
+        "tile_sizes": bench.tile_sizes(options.rows) if options.rows else {},
+    }
+    report["headline"] = headline(report)
+    print(json.dumps(report, indent=2) if options.json else show(report))
+    if options.plot:
+        plot(report, options.plot)
+
+
+if __name__ == "__main__":
+    main()

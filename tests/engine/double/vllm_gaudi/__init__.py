@@ -1,0 +1,1 @@
+"""A double of vllm-gaudi, so that a machine without it still tests the wiring."""

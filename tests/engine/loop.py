@@ -1,0 +1,123 @@
+"""vLLM's real front end, scheduler, codec and output processor around the runner's double."""
+
+import collections
+import copy
+import functools
+import pickle
+
+import torch
+from vllm import SamplingParams
+from vllm.config import CacheConfig, DeviceConfig, ModelConfig, SchedulerConfig, VllmConfig
+from vllm.sampling_params import RequestOutputKind
+from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.engine.output_processor import OutputProcessor
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+from vllm.v1.structured_output import StructuredOutputManager
+
+BLOCK = 16
+
+
+@functools.cache
+def _front_end(path):
+    config = VllmConfig(
+        model_config=ModelConfig(path, dtype="float32", max_model_len=1024, max_logprobs=-1),
+        device_config=DeviceConfig("cpu"),
+        cache_config=CacheConfig(block_size=BLOCK),
+        scheduler_config=SchedulerConfig(max_model_len=1024, is_encoder_decoder=False),
+    )
+    init_none_hash(sha256)
+    return config, InputProcessor(config), StructuredOutputManager(config)
+
+
+class Loop:
+    def __init__(
+        self, checkpoint, *, is_async=False, budget=64, blocks=200, merged=False, **options
+    ):
+        from vllm_gaudi.v1.worker import hpu_worker
+
+        config, self._inputs, grammars = _front_end(checkpoint.path)
+        config = copy.copy(config)
+        config.cache_config = copy.copy(config.cache_config)
+        config.cache_config.num_gpu_blocks = blocks
+        config.scheduler_config = copy.copy(config.scheduler_config)
+        vars(config.scheduler_config).update(
+            async_scheduling=is_async,
+            max_num_batched_tokens=budget,
+            max_num_scheduled_tokens=budget,
+            max_num_seqs=8,
+            scheduler_reserve_full_isl=False,  # else no request is preempted in mid-prefill
+            **options,
+        )
+        cache = kv.KVCacheConfig(blocks, [], [_full_attention()])
+        self.scheduler = config.scheduler_config.get_scheduler_cls()(config, cache, grammars, BLOCK)
+        self.runner = hpu_worker.start_runner(config, checkpoint.model, merged)
+        self._outputs = OutputProcessor(self._inputs.tokenizer, **_no_stats())
+        self._in_flight, self._depth = collections.deque(), 2 if is_async else 1
+        self.sent = collections.defaultdict(list)  # what the engine core sent for each request
+        self.done = {}  # what each client got
+
+    def add(self, req_id, prompt, k, max_tokens=2, **options):
+        params = SamplingParams(
+            prompt_logprobs=k,
+            max_tokens=max_tokens,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+            **options,
+        )
+        inputs = {"type": "token", "prompt_token_ids": list(prompt)}
+        request = self._inputs.process_inputs(req_id, inputs, params, supported_tasks=("generate",))
+        request.external_req_id = req_id
+        self.sent.pop(req_id, None)
+        self._outputs.add_request(request, None)
+        hasher = get_request_block_hasher(BLOCK, sha256)
+        self.scheduler.add_request(Request.from_engine_core_request(request, hasher))
+
+    def abort(self, req_id):
+        self._outputs.abort_requests([req_id], internal=True)
+        self.scheduler.finish_requests(req_id, RequestStatus.FINISHED_ABORTED)
+
+    def step(self):
+        """With async scheduling, a step is scheduled before the one before it is accounted for."""
+        if self.scheduler.has_requests():
+            step = self.scheduler.schedule()
+            output = self.runner.step(pickle.loads(pickle.dumps(step)))
+            self._in_flight.append((step, pickle.loads(pickle.dumps(output))))
+            if len(self._in_flight) < self._depth:
+                return
+        if self._in_flight:
+            for batch in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
+                self._receive(
+                    MsgpackDecoder(EngineCoreOutputs).decode(MsgpackEncoder().encode(batch))
+                )
+
+    def run(self):
+        for _ in range(5000):
+            if not (self.scheduler.has_requests() or self._in_flight):
+                assert len(self.runner._pipeline.accumulator) == 0, "a buffer outlived its request"
+                return self.done
+            self.step()
+        raise AssertionError("the requests never finished")
+
+    def _receive(self, batch):
+        for output in batch.outputs:
+            self.sent[output.request_id].append(output)
+        for output in self._outputs.process_outputs(batch.outputs).request_outputs:
+            self.done[output.request_id] = output
+
+
+def _no_stats():
+    renamed = "collect_stats" in OutputProcessor.__init__.__code__.co_varnames
+    return {"collect_stats" if renamed else "log_stats": False}
+
+
+def _full_attention():
+    layer = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    if hasattr(kv, "FullAttentionSpec"):  # vLLM 0.35 has none
+        return kv.KVCacheGroupSpec(["layer"], kv.FullAttentionSpec(**layer))
+    manager = kv.ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
+    return kv.KVCacheGroup({"layer": kv.AttentionSpec(**layer)}, manager, BLOCK)

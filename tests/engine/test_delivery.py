@@ -1,0 +1,131 @@
+import pytest
+import torch
+from vllm import SamplingParams
+
+from tests.engine.loop import Loop
+from tests.support.checks import FP32, assert_positions, assert_spoiled
+from tests.support.models import prompt_of
+
+PROMPT, OTHER = prompt_of(100), prompt_of(20)
+
+
+@pytest.fixture(params=["sync", "async"])
+def loop(request, register, llama):
+    register()
+    return Loop(llama, is_async=request.param == "async")
+
+
+def assert_right(llama, output, prompt, k):
+    assert output.outputs[0].finish_reason == "length"
+    assert_positions(output.prompt_logprobs, prompt, llama.reference(prompt), k, FP32)
+
+
+def assert_only_a_failed(loop, llama):
+    done = loop.run()
+    assert (done["a"].outputs[0].finish_reason, list(done["a"].outputs[0].token_ids)) == (
+        "error",
+        [],
+    )
+    (sent,) = loop.sent["a"]
+    assert_spoiled(sent.new_prompt_logprobs_tensors, PROMPT)
+    assert_right(llama, done["b"], OTHER, 1)
+    assert not loop.scheduler.requests
+
+
+@pytest.mark.parametrize("max_tokens", [1, 5])
+def test_nan_ends_that_request_with_an_error(loop, llama, max_tokens, logged):
+    def poison(module, args, output):
+        return output.where(args[0][..., None] != PROMPT[50], torch.nan)
+
+    with llama.model.get_input_embeddings().register_forward_hook(poison):
+        loop.add("a", PROMPT, 2, max_tokens, logprobs=1)
+        loop.add("b", OTHER, 1)
+        assert_only_a_failed(loop, llama)
+    assert "request 'a' gets no prompt logprobs: its scores are NaN" in logged.text
+    loop.add("a", PROMPT, 2)
+    assert_right(llama, loop.run()["a"], PROMPT, 2)
+
+
+def test_so_does_a_token_without_a_result(loop, llama, monkeypatch, logged):
+    step = loop.runner.step
+
+    def lose_a(scheduler_output):
+        output = step(scheduler_output)
+        output.prompt_logprobs_dict.pop("a", None)
+        return output
+
+    monkeypatch.setattr(loop.runner, "step", lose_a)
+    loop.add("a", PROMPT, 2)
+    loop.add("b", OTHER, 1)
+    assert_only_a_failed(loop, llama)
+    assert "returned its first token without them" in logged.text
+
+
+def test_a_cached_prefix_is_computed_again(loop, llama):
+    loop.add("first", PROMPT, None)
+    loop.run()
+    loop.add("hit", PROMPT, None)
+    loop.add("a", PROMPT, 2, skip_reading_prefix_cache=False)
+    done = loop.run()
+    assert done["hit"].num_cached_tokens > 0
+    assert_right(llama, done["a"], PROMPT, 2)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_a_cache_reset_that_discards_a_token_in_flight(loop, llama, steps):
+    loop.add("a", PROMPT, 2, max_tokens=5)
+    for _ in range(steps):
+        loop.step()
+    loop.scheduler.reset_prefix_cache(reset_running_requests=True)
+    loop.runner.requests["a"].output_token_ids = list(loop.scheduler.requests["a"].output_token_ids)
+    assert_right(llama, loop.run()["a"], PROMPT, 2)
+
+
+def test_an_id_used_again_at_once_starts_afresh(register, llama):
+    register()
+    loop = Loop(llama)
+    loop.add("a", PROMPT, 5)
+    loop.step()
+    loop.abort("a")
+    loop.add("a", OTHER, 1)
+    assert_right(llama, loop.run()["a"], OTHER, 1)
+
+
+def test_the_whole_vocabulary(loop, llama):
+    loop.add("a", OTHER, -1)
+    assert_right(llama, loop.run()["a"], OTHER, 1000)
+
+
+@pytest.mark.skipif(
+    "prompt_logprob_start" not in SamplingParams.__struct_fields__,
+    reason="this vLLM has no prompt_logprob_start",
+)
+@pytest.mark.parametrize("start", [0, 1, 63, 64, 98])
+def test_prompt_logprob_start(loop, llama, start):
+    loop.add("first", PROMPT, None)
+    loop.run()
+    loop.add("a", PROMPT, 2, prompt_logprob_start=start, skip_reading_prefix_cache=False)
+    positions = loop.run()["a"].prompt_logprobs
+    assert positions[:start] == [None] * start
+    assert_positions(positions[start:], PROMPT[start:], llama.reference(PROMPT)[start:], 2, FP32)
+
+
+def test_a_result_too_large_for_the_host_is_refused_before_it_is_scheduled(register, llama):
+    from vllm.exceptions import VLLMValidationError
+
+    register(MAX_HOST_MB="1")
+    loop = Loop(llama)
+    with pytest.raises(ValueError, match=r"needs 1\.5 MiB .*_MAX_HOST_MB is 1\.") as refusal:
+        loop.add("a", prompt_of(200), -1)
+    assert isinstance(refusal.value, VLLMValidationError)  # what the server turns into HTTP 400
+    with pytest.raises(ValueError, match=r"n=2 needs 1\.5 MiB"):
+        loop.add("a", PROMPT, -1, n=2)
+    assert not loop.scheduler.requests
+    loop.add("b", prompt_of(200), None)
+    loop.add("c", PROMPT, -1)
+    assert list(loop.run()) == ["b", "c"]
+
+
+def test_a_negative_token_id_is_refused(loop):
+    with pytest.raises(ValueError, match="negative token id -3"):
+        loop.add("a", [5, -3, 5], 0)

@@ -1,0 +1,73 @@
+"""Which heads may be scored shard by shard, with vLLM's own logits processor."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+
+from vllm_gaudi_logprobs.plugin import heads
+from vllm_gaudi_logprobs.warmup import Probe
+
+VOCAB, SHARD = 100, 64
+RANDOM = torch.Generator().manual_seed(0)
+WEIGHT, BIAS, HIDDEN = (torch.randn(s, generator=RANDOM) for s in [(128, 8), (128,), (4, 8)])
+
+
+class Model(torch.nn.Module):
+    def __init__(self, rank, before=lambda x: x, after=lambda x: x, **head):
+        super().__init__()
+        self.before, self.after = before, after
+        with set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu"))):
+            self.processor = LogitsProcessor(VOCAB, scale=0.5, soft_cap=3.0)
+        self.bias = BIAS.split(SHARD)[rank]
+        weight = WEIGHT.split(SHARD)[rank]
+        self.lm_head = SimpleNamespace(
+            quant_method=SimpleNamespace(apply=lambda layer, x, bias: x @ weight.T + bias),
+            **{
+                "tp_size": 2,
+                "num_embeddings_per_partition": SHARD,
+                "num_added_embeddings": 0,
+                **head,
+            },
+        )
+
+    def compute_logits(self, hidden):
+        return self.after(self.processor(self.lm_head, self.before(hidden), self.bias))
+
+
+def shard_of(model, rank):
+    return heads.shard_head(
+        heads.trace(model), VOCAB, SimpleNamespace(rank_in_group=rank, world_size=2)
+    )
+
+
+def test_shards_carry_the_bias_cap_and_scale_but_no_padding():
+    shards = [shard_of(Model(rank), rank).project(HIDDEN, None) for rank in range(2)]
+    expected = ((HIDDEN @ WEIGHT.T + BIAS)[:, :VOCAB] / 3).tanh() * 3 * 0.5
+    torch.testing.assert_close(torch.cat(shards, 1), expected)
+
+
+@pytest.mark.parametrize(
+    "oddity",
+    [
+        {"before": lambda hidden: hidden / 2},
+        {"after": lambda logits: logits.clamp_(max=1e9)},  # changes no logit of any probe
+        {"after": lambda logits: None},
+        {"tp_size": 1},
+        {"num_added_embeddings": 4},
+        {"num_embeddings_per_partition": 128},  # the second shard is all padding
+    ],
+)
+def test_any_other_head_is_gathered(oddity):
+    model = Model(0, **oddity)
+    assert shard_of(model, 0) is None
+    assert "forward" not in vars(model.processor)
+
+
+def test_the_vocabulary_is_as_wide_as_the_logits():
+    model = SimpleNamespace(compute_logits=lambda hidden: hidden @ WEIGHT.T)
+    assert (
+        heads.whole_head(model, Probe(8, torch.float32, torch.device("cpu")), 130).vocab_size == 128
+    )

@@ -1,0 +1,30 @@
+"""The environment of a process that runs the real runner, on a card or on the stand-in."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+_bridge = importlib.util.find_spec("habana_frameworks")
+ON_A_CARD = _bridge is not None and "standin" not in str(_bridge.origin)
+
+LAZY = {"PT_HPU_LAZY_MODE": "1"}
+WARM_UP = {"VLLM_SKIP_WARMUP": "0"}
+STOCK = {"VLLM_HPU_PROMPT_LOGPROBS_SCORER": "stock"}
+
+
+def environment(**changes):
+    paths = [str(ROOT)]
+    variables = {
+        "PT_HPU_LAZY_MODE": "0",
+        "VLLM_SKIP_WARMUP": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_NO_USAGE_STATS": "1",
+    }
+    if not ON_A_CARD:
+        paths.append(str(ROOT / "tests" / "standin"))
+        variables |= {"VLLM_BUILD": "1.23.0.0", "VLLM_PROMPT_USE_FUSEDSDPA": "0"}
+    inherited = {name: value for name, value in os.environ.items() if name != "VLLM_PLUGINS"}
+    paths += filter(None, [inherited.get("PYTHONPATH")])
+    return inherited | variables | {"PYTHONPATH": os.pathsep.join(paths)} | changes

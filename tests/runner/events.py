@@ -1,0 +1,122 @@
+"""Things that happen to an engine, run in its process. Each maker returns a picklable event."""
+
+import functools
+
+
+class Done(dict):
+    """Final outputs by request id."""
+
+    def __init__(self):
+        self.schedule = []  # for each step, {request id: (first position, tokens)}
+        self.preempted = []
+
+
+def scheduler_of(llm):
+    return llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def play(llm, events):
+    scheduler, done = scheduler_of(llm), Done()
+    schedule = scheduler.schedule
+
+    def noting(*args):
+        step = schedule(*args)
+        done.preempted += step.preempted_req_ids
+        done.schedule.append(
+            {
+                req_id: (scheduler.requests[req_id].num_computed_tokens - tokens, tokens)
+                for req_id, tokens in step.num_scheduled_tokens.items()
+            }
+        )
+        return step
+
+    scheduler.schedule = noting
+    try:
+        for event in events:
+            event(llm, done)
+        while llm.llm_engine.has_unfinished_requests():
+            _step(llm, done)
+        for _ in range(3):  # the workers hear of a request's end in a later step
+            _step(llm, done)
+    finally:
+        del scheduler.schedule
+        scheduler.scheduler_config.long_prefill_token_threshold = 0
+    assert not any(llm.collective_rpc(_buffers)), "a buffer outlived its request"
+    return done
+
+
+def _buffers(worker):
+    pipeline = getattr(worker.model_runner, "_pipeline", None)
+    return len(pipeline.accumulator) if pipeline else 0
+
+
+def _step(llm, done):
+    done.update({output.request_id: output for output in llm.llm_engine.step() if output.finished})
+
+
+def _happen(name, args, kwargs, llm, done):
+    globals()[name].__wrapped__(llm, done, *args, **kwargs)
+
+
+def _event(function):
+    @functools.wraps(function)
+    def make(*args, **kwargs):
+        return functools.partial(_happen, function.__name__, args, kwargs)
+
+    return make
+
+
+@_event
+def add(llm, done, req_id, prompt, k, lora=None, **params):
+    from vllm import SamplingParams
+    from vllm.sampling_params import RequestOutputKind
+
+    defaults = {"max_tokens": 2, "temperature": 0, "ignore_eos": True}
+    params = SamplingParams(
+        prompt_logprobs=k, output_kind=RequestOutputKind.FINAL_ONLY, **defaults | params
+    )
+    llm.llm_engine.add_request(req_id, {"prompt_token_ids": prompt}, params, lora_request=lora)
+
+
+@_event
+def steps(llm, done, count):
+    for _ in range(count):
+        _step(llm, done)
+
+
+@_event
+def abort(llm, done, req_id):
+    llm.llm_engine.abort_request([req_id])
+
+
+@_event
+def limit_chunks(llm, done, tokens):
+    """The most that one request gets in a step; 0 for no limit."""
+    scheduler_of(llm).scheduler_config.long_prefill_token_threshold = tokens
+
+
+@_event
+def preempt(llm, done):
+    """The KV cache is full for one step, so the scheduler preempts what is running."""
+    manager = scheduler_of(llm).kv_cache_manager
+    manager.allocate_slots = lambda *args, **kwargs: None
+    _step(llm, done)
+    del manager.allocate_slots
+
+
+@_event
+def dummy_step(llm, done):
+    """What an idle data-parallel rank runs."""
+    llm.collective_rpc("execute_dummy_batch")
+
+
+@_event
+def note_buffers(llm, done):
+    done.buffers = llm.collective_rpc(_buffers)
+
+
+@_event
+def until_decoding(llm, done, req_id):
+    """A grammar compiles in the background, so its request starts after any number of steps."""
+    while not scheduler_of(llm).requests[req_id].num_output_tokens:
+        _step(llm, done)

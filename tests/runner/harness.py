@@ -1,0 +1,125 @@
+"""An offline engine on the real runner, in a process of its own."""
+
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import psutil
+
+from tests.runner.environment import ON_A_CARD, environment
+from tests.support.checks import BF16, assert_positions
+
+DEFAULTS = {
+    "enforce_eager": True,
+    "max_model_len": 1100,
+    "max_num_batched_tokens": 256,
+    "max_num_seqs": 8,
+    "num_gpu_blocks_override": 80,
+}
+NGRAM = {
+    "method": "ngram",
+    "num_speculative_tokens": 3,
+    "prompt_lookup_max": 2,
+    "prompt_lookup_min": 1,
+}
+_llm = None  # in the engine's process
+
+
+class Engine:
+    def __init__(self, checkpoint, env=None, before=None, **options):
+        self.checkpoint = checkpoint
+        self._log = Path(tempfile.mkdtemp()) / "engine.log"
+        variables = environment(
+            VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_DISABLE_REQUEST_ID_RANDOMIZATION="1"
+        )
+        # The real bridge reads its mode when it is imported, so it cannot be loaded ahead.
+        context = multiprocessing.get_context("spawn" if ON_A_CARD else "forkserver")
+        context.set_forkserver_preload(["tests.runner.preload"])
+        own = variables | (env or {})
+        with mock.patch.dict(os.environ, own if ON_A_CARD else variables, clear=True):
+            self._pool = ProcessPoolExecutor(1, context)
+            self._process = psutil.Process(self._pool.submit(os.getpid).result())
+        options = {"model": checkpoint.path, **DEFAULTS, **options}
+        try:
+            self._pool.submit(_start, own, self._log, before, options).result(timeout=1200)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        print(self.log[-6000:])
+        if self._process.is_running():
+            for process in [*self._process.children(recursive=True), self._process]:
+                process.kill()
+        self._pool.shutdown()
+        self._log.unlink()
+        self._log.parent.rmdir()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def run(self, function, *args):
+        """Calls `function(llm, *args)` in the engine's process."""
+        return self._pool.submit(_call, function, args).result(timeout=600)
+
+    def play(self, *events):
+        """Each event is a function of tests.runner.events and its arguments."""
+        from tests.runner.events import play
+
+        return self.run(play, events)
+
+    def assert_right(self, output, k, reference=None):
+        assert output.finished and output.outputs[0].finish_reason in ("length", "stop")
+        if k is None:
+            assert output.prompt_logprobs is None
+            return
+        prompt = list(output.prompt_token_ids)
+        reference = self.checkpoint.reference(prompt) if reference is None else reference
+        assert_positions(output.prompt_logprobs, prompt, reference, k)
+
+    def assert_greedy(self, output, count):
+        """Each sampled token is the reference's best, near-ties aside."""
+        sampled = list(output.outputs[0].token_ids)
+        scores = self.checkpoint.reference([*output.prompt_token_ids, *sampled])[-count:]
+        assert len(sampled) == count
+        assert all(row[t] > row.max() - 2 * BF16 for row, t in zip(scores, sampled, strict=True))
+
+    def score(self, *requests, **params):
+        """Sends (prompt, k) pairs together, and checks each against the reference."""
+        from tests.runner.events import add
+
+        done = self.play(*(add(f"r{i}", p, k, **params) for i, (p, k) in enumerate(requests)))
+        for i, (_, k) in enumerate(requests):
+            self.assert_right(done[f"r{i}"], k)
+        return done
+
+
+def _start(variables, log, before, options):
+    global _llm
+    os.environ.clear()
+    os.environ.update(variables)
+    sys.path += variables["PYTHONPATH"].split(os.pathsep)  # multiprocessing put pytest's in place
+    file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(file, 1)
+    os.dup2(file, 2)
+    import torch
+    from vllm import LLM
+
+    if variables["PT_HPU_LAZY_MODE"] == "1" or options["enforce_eager"]:
+        torch._dynamo.config.disable = True  # vLLM's own small compiled helpers take seconds
+    if before:
+        before()
+    _llm = LLM(**options)
+
+
+def _call(function, args):
+    return function(_llm, *args)

@@ -1,0 +1,57 @@
+"""Classes that vLLM loads by name into the engine or its workers."""
+
+import os
+from dataclasses import dataclass
+
+from vllm.distributed import get_tp_group
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+)
+
+from vllm_gaudi_logprobs import reductions
+from vllm_gaudi_logprobs.pipeline import Pipeline
+
+
+@dataclass
+class _NoTransfers(KVConnectorMetadata):
+    requests: tuple = ()
+
+
+class ClaimsOneBlock(KVConnectorBase_V1):
+    """Says that it holds the first 128 tokens of requests whose id starts with "remote"."""
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        return 128 * request.request_id.startswith("remote"), False
+
+    def build_connector_meta(self, scheduler_output):
+        return _NoTransfers()
+
+    def _nothing(self, *args, **kwargs):
+        pass
+
+    start_load_kv = wait_for_layer_load = save_kv_layer = _nothing
+    wait_for_save = update_state_after_alloc = _nothing
+
+
+class Faults:
+    """As a worker extension, this makes each worker import this module, and so the faults below."""
+
+
+def _collect_with_nan(self, token_ids, output, mask, collect=Pipeline.collect):
+    marked = (token_ids == int(os.environ["NAN_AT_TOKEN"])).reshape(*output.shape[:-1], 1)
+    collect(self, token_ids, output.masked_fill(marked, float("nan")), mask)
+
+
+def _faulty(logits, target, k, fused=reductions.fused):
+    if get_tp_group().rank_in_group == 0:
+        return fused(logits, target, k)
+    if os.environ["FUSED_FAULT"] == "raise":
+        raise RuntimeError("the graph does not compile")
+    return fused(logits + 1, target, k)
+
+
+if "FUSED_FAULT" in os.environ:
+    reductions.fused = _faulty
+if "NAN_AT_TOKEN" in os.environ:
+    Pipeline.collect = _collect_with_nan

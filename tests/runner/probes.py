@@ -1,0 +1,128 @@
+"""Looks into an engine, or breaks it on purpose. All of this runs in the engine's process."""
+
+import contextlib
+import inspect
+import runpy
+
+from tests.runner.environment import ROOT
+from tests.runner.events import play
+from tests.support.recorder import Recorder
+from vllm_gaudi_logprobs.plugin.compat import SEAMS
+
+_start_up = None
+
+
+def runner_of(llm):
+    return llm.llm_engine.model_executor.driver_worker.worker.model_runner
+
+
+def record_start_up():
+    global _start_up
+    _start_up = Recorder().__enter__()
+
+
+def start_up_record(llm):
+    _start_up.__exit__(None, None, None)
+    return set(_start_up.ops), _start_up.breaches
+
+
+def play_recorded(llm, events):
+    with Recorder() as recorder:
+        done = play(llm, events)
+    return done, set(recorder.ops), recorder.transfers, recorder.breaches
+
+
+def play_counting_head_rows(llm, events):
+    """Rows of each `lm_head` pass that is for prompt logprobs, on the stock runner too."""
+    runner, rows, sampling = runner_of(llm), [], []
+    processor = runner.get_model().logits_processor
+
+    def note(module, args):
+        rows.append(len(args[1]))
+
+    forward = runner._execute_model_generic
+
+    def noting_sampled(*args, **kwargs):
+        sampling.append(len(rows))  # a forward's first pass is for the sampled token
+        return forward(*args, **kwargs)
+
+    with (
+        processor.register_forward_pre_hook(note),
+        _set(runner, _execute_model_generic=noting_sampled),
+    ):
+        done = play(llm, events)
+    return done, [count for index, count in enumerate(rows) if index not in sampling]
+
+
+def play_with_bad_output(llm, fault, marker, events):
+    """Forwards that hold the token `marker` return NaN in its row, or an unknown shape."""
+
+    def spoil(module, args, kwargs, output):
+        marked = (kwargs["input_ids"] == marker).reshape(*output.shape[:-1], 1)
+        if fault == "nan":
+            return output.masked_fill(marked, float("nan"))
+        return output[None] if marked.any() else output
+
+    with runner_of(llm).get_model().register_forward_hook(spoil, with_kwargs=True):
+        return play(llm, events)
+
+
+def play_with_padding_prefills(llm, events):
+    """As on a data-parallel rank whose peer has one more prefill forward in each step."""
+    runner = runner_of(llm)
+    extract = runner._extract_prefill_batch_contents
+    with _set(runner, _extract_prefill_batch_contents=lambda *args: (extract(*args)[0], 1)):
+        return play(llm, events)
+
+
+def play_noting_gathers(llm, events):
+    """The widths of what the plugin all-gathers on the first rank."""
+    llm.collective_rpc(_note_gathers)
+    return play(llm, events), llm.collective_rpc(lambda worker: worker.gathered)[0]
+
+
+def _note_gathers(worker):
+    from vllm.distributed import get_tp_group
+
+    group, worker.gathered = get_tp_group(), set()
+
+    def all_gather(tensor, dim=-1):
+        if len(tensor) >= 128:  # fewer rows are for sampled tokens
+            worker.gathered.add(tensor.shape[-1])
+        return type(group).all_gather(group, tensor, dim)
+
+    group.all_gather = all_gather
+
+
+@contextlib.contextmanager
+def _set(target, **attributes):
+    vars(target).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            delattr(target, name)
+
+
+def signatures(llm):
+    """The parameter names of the seams in the stock runner, and in the engine tier's double."""
+    stock = type(runner_of(llm)).__base__
+    path = ROOT / "tests/engine/double/vllm_gaudi/v1/worker/hpu_model_runner.py"
+    return [
+        {
+            name: list(inspect.signature(getattr(owner, name)).parameters)
+            for name in SEAMS[0].methods
+        }
+        for owner in (stock, runpy.run_path(str(path))["HPUModelRunner"])
+    ]
+
+
+def compiled_graphs(llm):
+    """How many graphs Dynamo has made of the fused reduction."""
+    return sum(code.co_name == "fused" for code in _dynamo_outputs())
+
+
+def _dynamo_outputs():
+    from torch._dynamo.convert_frame import output_codes
+
+    return [ref() for ref in output_codes.seen if ref()]

@@ -1,0 +1,2 @@
+class CannotVerify(Exception):
+    """No verdict is possible. The message names the cause."""
