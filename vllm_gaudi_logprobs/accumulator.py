@@ -1,6 +1,7 @@
 """One host buffer for each request, from its first chunk until its result is handed over."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -27,6 +28,10 @@ class Result(NamedTuple):
         token_ids[:, 0] = torch.tensor(targets, dtype=torch.int32)
         scores = torch.empty(token_ids.shape, dtype=torch.float32)
         return cls(token_ids, scores, torch.zeros(len(targets), dtype=torch.int32))  # 0: unwritten
+
+    @staticmethod
+    def megabytes(rows: int, k: int) -> float:
+        return rows * (8 * (k + 1) + 4) / 2**20
 
     def spoil(self) -> "Result":
         """Mark as failed, in a form that the detokenizer and gateways can still read."""
@@ -55,7 +60,10 @@ class Failure(Enum):
         "its scores are NaN. If an exception is logged above, that is the cause (when out of "
         f"memory, lower {settings.ROWS}); if not, check the model's weights and quantization."
     )
-    HOST_MEMORY = f"the host has no memory for its result. Lower {settings.MAX_HOST_MB}."
+    HOST_MEMORY = (
+        f"its result is larger than {settings.MAX_HOST_MB} allows, or than the host can allocate. "
+        "Ask for fewer logprobs or send a shorter prompt."
+    )
     NO_RESULT = (
         "the runner returned its first token without them. Check that every worker logged "
         "'vllm-gaudi-logprobs: active', and that no patch changes when the runner samples."
@@ -75,7 +83,8 @@ class _Entry:
 
 
 class Accumulator:
-    def __init__(self) -> None:
+    def __init__(self, max_megabytes: int) -> None:
+        self._max_megabytes = max_megabytes
         self._entries: dict[str, _Entry] = {}
 
     def __len__(self) -> int:
@@ -86,11 +95,13 @@ class Accumulator:
         if chunk.req_id in self._entries:
             return
         targets = chunk.prompt[chunk.skip + 1 :]
-        try:
-            entry = _Entry(Result.allocate(targets, chunk.k), chunk.skip)
-        except (MemoryError, RuntimeError):  # torch's allocator raises the latter
-            entry = _Entry(Result.allocate(targets, 0), chunk.skip, Failure.HOST_MEMORY)
-        self._entries[chunk.req_id] = entry
+        size, entry = Result.megabytes(len(targets), chunk.k), None
+        if size <= self._max_megabytes:  # a front end that is not vLLM's own has not checked
+            with suppress(MemoryError, RuntimeError):  # torch's allocator raises the latter
+                entry = _Entry(Result.allocate(targets, chunk.k), chunk.skip)
+        self._entries[chunk.req_id] = entry or _Entry(
+            Result.allocate(targets, 0), chunk.skip, Failure.HOST_MEMORY, f"{size:.1f} MiB"
+        )
 
     def remove(self, req_id: str) -> None:
         self._entries.pop(req_id, None)

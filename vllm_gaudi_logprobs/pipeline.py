@@ -13,6 +13,7 @@ from .accumulator import Accumulator, Failure, Result
 from .layout import Chunk, Layout, LayoutError, Span, resolve
 from .log import report
 from .scorer import Scorer
+from .settings import Settings
 from .shapes import Shapes, real_k
 from .tiles import Tile, Tiler
 
@@ -26,12 +27,18 @@ class Pipeline:
     """Each step calls `begin`, `expect`, `collect` after every forward, and `finish`."""
 
     def __init__(
-        self, plain: Scorer, shapes: Shapes, *, raw_logits: bool = False, keep_results: bool = True
+        self,
+        plain: Scorer,
+        shapes: Shapes,
+        *,
+        raw_logits: bool = False,
+        keep_results: bool = True,
+        max_host_mb: int = Settings.max_host_mb,
     ) -> None:
         self.plain = plain
         self.fused: Scorer | None = None
         self.shapes = shapes
-        self.accumulator = Accumulator()
+        self.accumulator = Accumulator(max_host_mb)
         self._raw_logits = raw_logits
         self._keep_results = keep_results
         self._tiler = Tiler(shapes, plain.execution)

@@ -150,7 +150,15 @@ def test_a_host_without_memory_fails_the_request(monkeypatch, logged):
     results = toy.step([chunk, neighbour])
     assert_spoiled(results["a"], chunk.prompt)
     assert_right(toy, results, neighbour)
-    assert "host has no memory" in logged.text
+    assert "than the host can allocate" in logged.text
+
+
+def test_so_does_a_result_over_the_limit_that_no_front_end_refused(logged):
+    toy, chunk = Toy(max_k=-1, max_host_mb=1), whole("a", 200, -1)
+    result = toy.step([chunk])["a"]
+    assert_spoiled(result, chunk.prompt)
+    assert result.scores.shape == (199, 1)
+    assert "MAX_HOST_MB allows" in logged.text and "[1.5 MiB]" in logged.text
 
 
 def test_held_back_messages_are_counted_in_the_next(monkeypatch, logged):

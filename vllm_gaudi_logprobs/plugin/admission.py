@@ -7,6 +7,7 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 
 from .. import settings
+from ..accumulator import Result
 from ..shapes import real_k
 from .steps import skipped_positions, wants_prompt_logprobs
 
@@ -46,7 +47,7 @@ def _check(prompt: list[int] | None, params: Any, vocab_size: int) -> None:
         raise Refused(f"prompt_logprobs cannot score the negative token id {min(prompt)}.")
     rows = (len(prompt) - 1 - skipped_positions(params)) * params.n  # each sample has a copy
     k = real_k(params.prompt_logprobs, vocab_size)
-    size_mb, limit_mb = rows * (8 * (k + 1) + 4) / 2**20, settings.load().max_host_mb
+    size_mb, limit_mb = Result.megabytes(rows, k), settings.load().max_host_mb
     if size_mb > limit_mb:
         raise Refused(
             f"prompt_logprobs={params.prompt_logprobs} for {len(prompt)} tokens and n={params.n} "

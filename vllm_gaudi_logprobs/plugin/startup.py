@@ -48,6 +48,7 @@ class Startup:
             shapes,
             raw_logits=config.logprobs_mode.endswith("logits"),
             keep_results=own_engine or self._group.rank_in_group == 0,
+            max_host_mb=settings.load().max_host_mb,
         )
 
     @torch.inference_mode()

@@ -36,6 +36,9 @@ class HpuIsCpu(TorchFunctionMode):
             return _FORGIVEN[name](func, *args, **kwargs)
         if name == "cpu" and compile_only and _called_by_the_plugin():
             raise AssertionError("the plugin read a result in compile-only mode")
+        if name in ("linear", "matmul") and args[0].dtype == torch.bfloat16 and not kwargs:
+            # Sums in fp32 and rounds once, like the device; many CPUs are slow in bf16.
+            return func(*(x if x is None else x.float() for x in args)).bfloat16()
         return func(*args, **kwargs)
 
 

@@ -1,0 +1,35 @@
+import pytest
+
+from vllm_gaudi_logprobs.cli import text
+from vllm_gaudi_logprobs.cli.errors import CannotVerify
+
+TEXT = "  Grüße aus Köln, \tΕλλάδα и 東京 🙂\n\nthe second line\u2028goes on\n"  # noqa: RUF001
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_files_as_people_save_them(encoding, mark, line_end, tmp_path):
+    (tmp_path / "a").write_bytes((mark + TEXT.replace("\n", line_end)).encode(encoding))
+    assert text.read(tmp_path / "a") == TEXT
+
+
+@pytest.mark.parametrize("encoding", ["utf-32-le", "utf-32-be"])
+def test_utf_32_with_a_mark(encoding, tmp_path):
+    (tmp_path / "a").write_bytes(f"\ufeff{TEXT}".encode(encoding))
+    assert text.read(tmp_path / "a") == TEXT
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("Grüße".encode("cp1252"), r"not utf-8 text \(at byte 2\); save it as UTF-8"),
+        (b"some text with a stray \0 in the middle of a sentence", "NUL characters"),
+        (b"\xff\xfea", "not utf-16"),
+        (b"\xef\xbb\xbf \r\n", "holds no text"),
+    ],
+)
+def test_what_cannot_be_read_for_certain_is_refused(data, cause, tmp_path):
+    (tmp_path / "a").write_bytes(data)
+    with pytest.raises(CannotVerify, match=cause):
+        text.read(tmp_path / "a")

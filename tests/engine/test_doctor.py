@@ -1,0 +1,91 @@
+"""In a process of its own, with a bridge and a vllm-gaudi that fail if they are imported."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from vllm_gaudi_logprobs import settings
+
+PROGRAM = """
+import sys
+from vllm_gaudi_logprobs.cli import main
+code = main(sys.argv[1:])
+assert not {"torch", "vllm", "vllm_gaudi", "habana_frameworks"} & sys.modules.keys()
+sys.exit(code)
+"""
+
+
+@pytest.fixture
+def doctor(double):
+    (double.parent / "habana_frameworks.py").write_text("raise SystemExit('took the card')")
+    metadata = double.parent / "vllm_gaudi-0.26.0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: vllm_gaudi\nVersion: 0.26.0\n")
+    (metadata / "entry_points.txt").write_text(
+        "[vllm.platform_plugins]\nhpu = vllm_gaudi:register\n"
+    )
+
+    def run(prelude="", **variables):
+        env = {name: value for name, value in os.environ.items() if name != "VLLM_PLUGINS"}
+        env |= {"PYTHONPATH": str(double.parent), "PT_HPU_LAZY_MODE": "", **variables}
+        command = [sys.executable, "-c", prelude + PROGRAM, "doctor"]
+        text, as_json = (
+            subprocess.run([*command, *flag], env=env, capture_output=True, text=True)
+            for flag in ([], ["--json"])
+        )
+        report = json.loads(as_json.stdout)
+        assert text.returncode == as_json.returncode and "Traceback" not in text.stderr
+        assert report["active"] == (text.returncode == 0)
+        return text.returncode, text.stdout, report
+
+    return run
+
+
+def test_a_sound_installation(doctor):
+    plugins = "hpu,gaudi_logprobs"
+    code, text, report = doctor(
+        PT_HPU_LAZY_MODE="1", VLLM_PLUGINS=plugins, **{settings.ROWS: "300"}
+    )
+    assert code == 0 and "would use the plugin" in text
+    assert (report["mode"], report["versions"]["vllm-gaudi"]) == ("lazy", "0.26.0")
+    assert report["settings"] == {
+        settings.ROWS: 256,
+        settings.MAX_HOST_MB: 16384,
+        settings.SCORER: "auto",
+    }
+
+
+@pytest.mark.parametrize(
+    ("variables", "remedy"),
+    [
+        ({"VLLM_PLUGINS": "hpu, gaudi_logprobs"}, "leaves out gaudi_logprobs. Add that"),
+        ({"VLLM_PLUGINS": ""}, "leaves out hpu,gaudi_logprobs"),
+        ({settings.SCORER: "Stock"}, "is stock. Unset it"),
+        ({settings.ROWS: "lots"}, "must be a positive integer"),
+        (
+            {"prelude": "import importlib.util as u; u.find_spec = lambda name: None"},
+            "vllm-gaudi is not",
+        ),
+        ({"prelude": "import importlib.metadata as m; m.entry_points = None"}, "cannot be read"),
+    ],
+)
+def test_what_keeps_the_plugin_out_is_exit_1(doctor, variables, remedy):
+    code, text, _ = doctor(**variables)
+    assert code == 1 and "would NOT" in text and remedy in text
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("def get_model", "def model", "HPUModelRunner.get_model is gone"),
+        ("def ", "df ", "cannot be read"),
+    ],
+)
+def test_drift_is_exit_2(doctor, double, old, new, named):
+    source = double / "v1/worker/hpu_model_runner.py"
+    source.write_text(source.read_text().replace(old, new))
+    code, text, report = doctor()
+    assert code == 2 and named in text and named in report["drift"][0]
