@@ -12,7 +12,7 @@ from vllm_gaudi_logprobs.accumulator import Result
 Run = Callable[[], list[Result]]
 
 
-def seconds(run: Run, device: torch.device) -> float:
+def seconds(run: Callable[[], object], device: torch.device) -> float:
     wait = getattr(torch, device.type).synchronize
     wait()
     start = time.perf_counter()
@@ -21,24 +21,24 @@ def seconds(run: Run, device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def peak_bytes(run: Run, device: torch.device) -> tuple[int, list[Result]]:
-    """The most that torch's allocator held beyond the inputs, and what `run` returned."""
+def watch(run: Run, device: torch.device) -> tuple[float, int, list[Result]]:
+    """Seconds, the most that torch's allocator held beyond the inputs, and what `run` returned."""
+    results: list[Result] = []
     if device.type != "cpu":
         module = getattr(torch, device.type)
         module.synchronize()
         module.reset_peak_memory_stats()
         before = module.memory_allocated()
-        results = run()
-        module.synchronize()
-        return module.max_memory_allocated() - before, results
+        elapsed = seconds(lambda: results.extend(run()), device)
+        return elapsed, module.max_memory_allocated() - before, results
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
-        results = run()
+        elapsed = seconds(lambda: results.extend(run()), device)
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     peak = max(itertools.accumulate(event.nbytes() for event in events))
-    # Every method allocates its results first. They are host memory, which a device would not count.
-    return peak - sum(tensor.nbytes for result in results for tensor in result), results
+    # Each method allocates its results first. They are host memory, which a card would not count.
+    return elapsed, peak - sum(part.nbytes for result in results for part in result), results
 
 
 def check_agreement(

@@ -23,7 +23,8 @@ from vllm_gaudi_logprobs.scorer import Head
 
 KS = (1, 20)
 ROWS = 512
-STOCK, PADDED, FUSED = "stock, eager", "padded per request", "plugin, fused"
+STOCK, COMPILED, PADDED = "stock, eager", "stock, compiled", "padded per request"
+PLAIN, FUSED = "plugin, plain", "plugin, fused"
 
 
 class Bench:
@@ -33,7 +34,7 @@ class Bench:
         if self.device.type == "hpu":
             self.execution = hpu_execution(may_compile=True)
         self.dtype = torch.float32 if self.device.type == "cpu" else torch.bfloat16
-        self.tokens, self.repeats = options.tokens, 1 if options.quick else 3
+        self.tokens, self.turns = options.tokens, 1 if options.quick else 2
         random = torch.Generator().manual_seed(0)
         weight = torch.randn(options.vocab, options.hidden, generator=random)
         self.weight = (weight * 2 / options.hidden**0.5).to(self.dtype).to(self.device)
@@ -53,27 +54,30 @@ class Bench:
         fast = torch.compile(stock, backend=backend, dynamic=False) if backend else stock
         return {
             STOCK: methods.per_request(stock, None, execution),
-            "stock, compiled": methods.per_request(fast, None, execution),
+            COMPILED: methods.per_request(fast, None, execution),
             PADDED: methods.per_request(stock, ROWS, execution),
-            "plugin, plain": methods.plugin(reductions.plain, ROWS, execution),
+            PLAIN: methods.plugin(reductions.plain, ROWS, execution),
             FUSED: methods.plugin(self.fused if compiled else reductions.fused, ROWS, execution),
         }
 
-    def race(self, title: str, work: Workload, entries: dict[str, Method], repeats: int) -> dict:
-        """One run each for memory, agreement and compiling; then the best of timed turns."""
+    def race(self, title: str, work: Workload, entries: dict[str, Method], turns: int) -> dict:
+        """One run each for time, memory and agreement. Those that compile in it, or whose times
+        lie close together, then take `turns` more in rotation. The best time counts."""
         print(f"{title} ...", file=sys.stderr, flush=True)
         runs = {name: functools.partial(run, work, self.head) for name, run in entries.items()}
         found: dict[str, dict[str, float]] = {}
         expected = None
         for name, run in runs.items():
-            peak, results = measure.peak_bytes(run, self.device)
+            seconds, peak, results = measure.watch(run, self.device)
             if results:
                 expected = expected or results
                 measure.check_agreement(name, results, expected, self.dtype)
-            found[name] = {"seconds": float("inf"), "peak_bytes": peak}
-        for _, name in itertools.product(range(repeats), runs):
-            seconds = measure.seconds(runs[name], self.device)
-            found[name]["seconds"] = min(found[name]["seconds"], seconds)
+            found[name] = {"seconds": seconds, "peak_bytes": peak}
+        for turn, name in itertools.product(range(turns), runs):
+            compiles = name == COMPILED or self.device.type != "cpu"
+            if name not in (STOCK, COMPILED, PADDED, PLAIN) or (compiles and turn == 0):
+                seconds = measure.seconds(runs[name], self.device)
+                found[name]["seconds"] = min(found[name]["seconds"], seconds)
         return found
 
     def long_prompt(self, k: int) -> dict:
@@ -83,7 +87,7 @@ class Bench:
             "matmul, tiled": methods.matmul(ROWS, self.execution),
             **self.methods(),
         }
-        found = self.race(f"{self.tokens} rows, k = {k}", work, entries, self.repeats)
+        found = self.race(f"{self.tokens} rows, k = {k}", work, entries, self.turns)
 
         # Timed on logits made beforehand, which is steadier than a difference of two long times.
         logits = self.head.project(work.steps[0][0].output[0], None)
@@ -93,13 +97,13 @@ class Bench:
             supply = itertools.cycle(parts)
             head = self.head_of(lambda hidden, supply=supply: next(supply))
             run = functools.partial(entries[name], work, head)
-            times = [measure.seconds(run, self.device) for _ in range(self.repeats)]
-            found[name]["seconds_after_matmul"] = min(times)
+            found[name]["seconds_after_matmul"] = measure.seconds(run, self.device)
         return found
 
     def short_prompts(self, k: int) -> dict:
         entries = {name: run for name, run in self.methods().items() if name in (PADDED, FUSED)}
-        return self.race(f"64 short prompts, k = {k}", self.work([31] * 64, k), entries, 1)
+        count = self.tokens // 64
+        return self.race(f"{count} short prompts, k = {k}", self.work([31] * count, k), entries, 1)
 
     def counts(self) -> dict:
         """Neither count depends on the logits' values, so the head is a stub."""
@@ -128,13 +132,19 @@ class Bench:
         return found
 
     def lengths(self) -> dict:
+        """A prompt longer than a step comes in chunks, which bounds stock's memory too."""
         entries = {name: run for name, run in self.methods().items() if name in (STOCK, FUSED)}
-        sizes = [self.tokens // 8, self.tokens // 2, self.tokens, self.tokens * 10]
-        return {n: self.race(f"{n} rows", self.work([n + 1], 20), entries, 1) for n in sizes}
+        found = {}
+        for rows in (self.tokens // 8, self.tokens // 4, self.tokens, self.tokens * 10):
+            if rows > self.tokens:
+                del entries[STOCK]  # it would take minutes to show the same slope
+            turns = int(rows < self.tokens)
+            found[rows] = self.race(f"{rows} rows", self.work([rows + 1], 20), entries, turns)
+        return found
 
     def tile_sizes(self, sizes: list[int]) -> dict:
         entries = {str(n): methods.plugin(self.fused, n, self.execution) for n in sizes}
-        return self.race("tile sizes", self.work([self.tokens + 1], 20), entries, self.repeats)
+        return self.race("tile sizes", self.work([self.tokens + 1], 20), entries, self.turns)
 
 
 def headline(report: dict[str, Any]) -> dict[str, float]:
@@ -161,7 +171,7 @@ def headline(report: dict[str, Any]) -> dict[str, float]:
     return figures
 
 
-def tile_multiple(step: int) -> Callable[[str], int]:
+def multiple_of(step: int) -> Callable[[str], int]:
     def size(text: str) -> int:
         if int(text) <= 0 or int(text) % step:
             raise argparse.ArgumentTypeError(f"{text} is not a positive multiple of {step}")
@@ -175,14 +185,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     option = parser.add_argument
     option("--device", default="cpu", help="cpu (fp32 head), or hpu or cuda (bf16 head)")
-    option("--quick", action="store_true", help="one timed run each, and no sweep of lengths")
+    option("--quick", action="store_true", help="1,024 rows, fewer runs, and no sweep of lengths")
     option("--json", action="store_true")
-    option("--rows", type=tile_multiple(128), nargs="+", help="also try these tile sizes")
+    option("--rows", type=multiple_of(128), nargs="+", help="also try these tile sizes")
     option("--plot", metavar="FILE", help="draw time and memory against prompt length")
-    option("--tokens", type=tile_multiple(ROWS), default=4096, help="rows in a step")
+    option("--tokens", type=multiple_of(ROWS), help="rows in a step (default: 4096)")
     option("--hidden", type=int, default=896)
     option("--vocab", type=int, default=152064)
     options = parser.parse_args()
+    options.tokens = options.tokens or (1024 if options.quick else 4096)
     if options.plot and options.quick:
         parser.error("--plot needs the sweep of lengths, which --quick leaves out")
 

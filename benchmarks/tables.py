@@ -13,14 +13,17 @@ _COLUMNS = {
 
 def show(report: dict[str, Any]) -> str:
     tables = {f"One long prompt, k = {k}": rows for k, rows in report["long"].items()}
-    tables |= {f"64 prompts of 31 tokens, k = {k}": rows for k, rows in report["short"].items()}
+    count = report["conditions"]["tokens"] // 64
+    tables |= {
+        f"{count} prompts of 31 tokens, k = {k}": rows for k, rows in report["short"].items()
+    }
     tables |= {f"{n} rows, k = 20": rows for n, rows in report["lengths"].items()}
     tables |= {"Counts, k = 20": report["counts"], "Tile sizes, k = 20": report["tile_sizes"]}
     lines = [", ".join(f"{name} {value}" for name, value in report["conditions"].items())]
     for title, rows in tables.items():
         lines += ["", title] if rows else []
         for name, row in rows.items():
-            cells = [f"{_COLUMNS[field].format(value):>30}" for field, value in row.items()]
+            cells = [f"{_COLUMNS[field].format(value):>32}" for field, value in row.items()]
             lines.append(f"  {name:20}{''.join(cells)}")
     lines += ["", *(f"{name:22}{value:9.2f}" for name, value in report["headline"].items())]
     return "\n".join(lines)
@@ -34,8 +37,8 @@ def plot(report: dict[str, Any], path: str) -> None:
     panels = [("seconds", 1, "time (s)"), ("peak_bytes", 2**20, "peak scoring memory (MiB)")]
     for axes, (field, unit, label) in zip(figure.subplots(1, 2), panels, strict=True):
         for name in next(iter(lengths.values())):
-            values = [run[name][field] / unit for run in lengths.values()]
-            axes.loglog([int(n) for n in lengths], values, "o-", label=name)
+            points = {int(n): run[name][field] / unit for n, run in lengths.items() if name in run}
+            axes.loglog(list(points), list(points.values()), "o-", label=name)
         axes.set(xlabel="prompt length (tokens)", ylabel=label)
         axes.grid(alpha=0.3, which="both")
         axes.legend()

@@ -1,4 +1,4 @@
-"""Mixed requests from many clients against `vllm serve`, on loopback: python -m tests.runner.soak"""
+"""Many clients at once against `vllm serve`, on loopback: python -m tests.runner.soak"""
 
 import argparse
 import collections

@@ -53,7 +53,7 @@ def test_logprobs_modes(llama, mode):
     with Engine(llama, logprobs_mode=mode) as engine:
         output = engine.play(add("a", prompt, 2, logprobs=0))["a"]
         engine.assert_right(output, 2, llama.reference(prompt, raw_logits=mode.endswith("logits")))
-    # As the manual says, vllm-gaudi ignores the mode for sampled tokens: the best logit is positive.
+    # vllm-gaudi ignores the mode for sampled tokens: their best logit would be positive.
     assert all(entry.logprob < 0 for entry in output.outputs[0].logprobs[0].values())
 
 

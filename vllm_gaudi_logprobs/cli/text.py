@@ -15,7 +15,7 @@ _MARKS = (  # UTF-32's first, since one of them starts with one of UTF-16's
 
 
 def built_in(copies: int = 1) -> str:
-    """Later copies have their words shuffled: a model predicts a repeat too well to show a fault."""
+    """Later copies are shuffled, since a model predicts a repeat too well to show a fault."""
     parts = [read(Path(__file__).with_name("sample.txt"))]
     words = parts[0].split()
     parts += [" ".join(random.Random(seed).sample(words, len(words))) for seed in range(1, copies)]

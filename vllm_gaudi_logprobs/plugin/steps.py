@@ -28,7 +28,7 @@ def chunks(step: Any, requests: Mapping[str, Any]) -> Iterator[Chunk]:
     for req_id, length in step.num_scheduled_tokens.items():
         request = requests[req_id]
         # Newer runners get a preempted request back as a new one, with its outputs.
-        if outputs[req_id] if req_id in outputs else request.output_token_ids:
+        if outputs.get(req_id, len(request.output_token_ids)):
             continue
         params, prompt = request.sampling_params, request.prompt_token_ids
         if wants_prompt_logprobs(params) and prompt is not None:
