@@ -33,12 +33,13 @@ class Result(NamedTuple):
     def megabytes(rows: int, k: int) -> float:
         return rows * (8 * (k + 1) + 4) / 2**20
 
-    def spoil(self) -> "Result":
-        """Mark as failed, in a form that the detokenizer and gateways can still read."""
-        self.token_ids[:, 1:] = torch.arange(self.token_ids.shape[1] - 1)
-        self.scores.fill_(torch.nan)
-        self.ranks.fill_(1)
-        return self
+    @classmethod
+    def failed(cls, targets: Sequence[int]) -> "Result":
+        """NaN, in a form that the detokenizer and gateways can still read, and cheaply."""
+        result = cls.allocate(targets, 0)
+        result.scores.fill_(torch.nan)
+        result.ranks.fill_(1)
+        return result
 
     @property
     def has_nan(self) -> bool:
@@ -100,7 +101,7 @@ class Accumulator:
             with suppress(MemoryError, RuntimeError):  # torch's allocator raises the latter
                 entry = _Entry(Result.allocate(targets, chunk.k), chunk.skip)
         self._entries[chunk.req_id] = entry or _Entry(
-            Result.allocate(targets, 0), chunk.skip, Failure.HOST_MEMORY, f"{size:.1f} MiB"
+            Result.failed(targets), chunk.skip, Failure.HOST_MEMORY, f"{size:.1f} MiB"
         )
 
     def remove(self, req_id: str) -> None:
@@ -125,7 +126,7 @@ class Accumulator:
                 entry.result.ranks[dest] = scores.rank[source].clamp(min=1)
 
     def pop(self, req_id: str) -> Result:
-        """The whole result, or a spoiled one if any row is missing or unsound."""
+        """The whole result, or a failed one if any row is missing or unsound."""
         entry = self._entries.pop(req_id)
         failure = entry.failure
         if failure is None and not entry.result.ranks.all():
@@ -135,4 +136,4 @@ class Accumulator:
         if failure is None:
             return entry.result
         failure.log(req_id, entry.detail)
-        return entry.result.spoil()
+        return Result.failed(entry.result.token_ids[:, 0].tolist())

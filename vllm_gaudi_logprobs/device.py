@@ -1,10 +1,10 @@
 """What the core needs to know about a device and about the other tensor-parallel ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from .log import report
@@ -40,11 +40,15 @@ class Alone:
         return tensor
 
 
-def nan_after_error(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Log the exception being handled, and return a stand-in for the tensor it cost.
+@contextmanager
+def errors_logged() -> Iterator[None]:
+    """Swallows an exception from device code. The caller then carries on with NaN.
 
-    Raising would stop the engine, or leave this rank out of the next collective. NaN keeps
-    the ranks in step, and fails just the requests whose rows it reaches.
+    Raising would stop the engine, or leave this rank out of the next collective. NaN keeps the
+    ranks in step, and fails just the requests whose rows it reaches. It is allocated after the
+    block, when the traceback no longer holds the tensors that may have filled the device.
     """
-    report("device", "scoring a tile raised an exception.", traceback=True)
-    return torch.full(shape, torch.nan, dtype=dtype, device=device)
+    try:
+        yield
+    except Exception:
+        report("device", "scoring a tile raised an exception.", traceback=True)

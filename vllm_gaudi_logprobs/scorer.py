@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .device import Alone, Execution, Group, nan_after_error
+from .device import Alone, Execution, Group, errors_logged
 from .reductions import Reduction
 from .tiles import Tile
 
@@ -52,26 +52,28 @@ class Scorer:
 
     def launch(self, tile: Tile) -> Tensor:
         """Queue the tile's work on the device. Returns the summaries, [shards * rows, 4 + 2k]."""
-        head, rows, device = self.head, len(tile.hidden), tile.hidden.device
-        logits = summary = None
-        try:
-            logits = head.project(tile.hidden, tile.lora_mask)
-            target = self._pick(logits, tile.padded_targets)
-        except Exception:
-            logits, target = None, nan_after_error((rows, 1), torch.float32, device)
-        target = head.group.all_reduce(target)  # the shards that do not own a target add zero
-        try:
-            if logits is not None:
-                summary = self.reduce(logits, target, tile.padded_k)
+        group, mark_step = self.head.group, self.execution.mark_step
+        logits = target = summary = None
+        with errors_logged():
+            logits = self.head.project(tile.hidden, tile.lora_mask)
+            picked = self._pick(logits, tile.padded_targets)
+            if group.world_size > 1:
+                mark_step()  # else the all-reduce would, where an error cannot be caught
+            target = picked
+        # The shards that do not own a target add zero.
+        shared = group.all_reduce(_nan(tile, 1) if target is None else target)
+        if logits is not None and target is not None:
+            with errors_logged():
+                reduced = self.reduce(logits, shared, tile.padded_k)
                 logits = None  # a lazy graph would keep it as an output
-                self.execution.mark_step()
-        except Exception:
-            logits, summary = None, nan_after_error(_shape(tile), torch.float32, device)
+                mark_step()
+                summary = reduced
+        del logits
         if summary is None:
-            summary = torch.full(_shape(tile), torch.nan, dtype=torch.float32, device=device)
-        summaries = head.group.all_gather(summary, dim=0)
-        if head.group.world_size > 1:
-            self.execution.mark_step()
+            summary = _nan(tile, 4 + 2 * tile.padded_k)
+        summaries = group.all_gather(summary, dim=0)
+        if group.world_size > 1:
+            mark_step()
         return summaries
 
     def read(self, summaries: Tensor, targets: list[int], raw_logits: bool = False) -> Scores:
@@ -112,5 +114,5 @@ class Scorer:
         return picked.float().where(owned.to(logits.device), 0.0)
 
 
-def _shape(tile: Tile) -> tuple[int, int]:
-    return len(tile.hidden), 4 + 2 * tile.padded_k
+def _nan(tile: Tile, columns: int) -> Tensor:
+    return tile.hidden.new_full((len(tile.hidden), columns), math.nan, dtype=torch.float32)

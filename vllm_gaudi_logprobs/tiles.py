@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .device import Execution, nan_after_error
+from .device import Execution, errors_logged
 from .layout import Span
 from .shapes import Shapes
 
@@ -74,7 +74,7 @@ class Tiler:
             index = rows[:1] * filled + rows + rows[:1] * (size - filled - len(rows))
             return source.index_select(0, torch.tensor(index, dtype=torch.int32).to(source.device))
 
-        try:
+        with errors_logged():
             rows = [row for piece in pieces for row in range(piece.row, piece.row + len(piece))]
             hidden = select(output.reshape(-1, output.shape[-1]), rows)
             if self._hidden is not None:
@@ -84,5 +84,5 @@ class Tiler:
             if lora_mask is not None:
                 self._lora_mask = select(lora_mask, [p.slot for p in pieces for _ in p.targets])
             self._mark_step()
-        except Exception:
-            self._hidden = nan_after_error((size, output.shape[-1]), output.dtype, output.device)
+            return
+        self._hidden = output.new_full((size, output.shape[-1]), torch.nan)

@@ -11,6 +11,7 @@ from .layout import Span
 from .log import logger
 from .pipeline import Pipeline
 from .scorer import Head, Scorer, Scores
+from .settings import ROWS
 from .tiles import Tile, Tiler
 
 # Both scorers reduce the same logits in fp32, so only the order of their sums differs.
@@ -69,7 +70,7 @@ def adopt_fused(
         pipeline.fused = None
         logger.warning(
             "vllm-gaudi-logprobs: the fused scorer failed its start-up check (%s), so every rank "
-            "uses the plain scorer, which gives the same numbers more slowly.",
+            "uses the slower plain scorer.",
             faults[0] if faults else "on another rank",
         )
 
@@ -99,7 +100,9 @@ def _score(scorer: Scorer, tile: Tile) -> Scores | None:
 
 
 def _difference(got: Scores | None, expected: Scores | None) -> str | None:
-    if got is None or expected is None or (got.target + expected.target).isnan().any():
+    if expected is None or expected.target.isnan().any():
+        return f"nothing to compare with: the plain scorer failed too, perhaps for a large {ROWS},"
+    if got is None or got.target.isnan().any():
         return "an exception or NaN"
     k = got.top.shape[1]
     if not torch.allclose(got.target, expected.target, rtol=0, atol=_TOLERANCE):

@@ -157,7 +157,6 @@ def test_so_does_a_result_over_the_limit_that_no_front_end_refused(logged):
     toy, chunk = Toy(max_k=-1, max_host_mb=1), whole("a", 200, -1)
     result = toy.step([chunk])["a"]
     assert_spoiled(result, chunk.prompt)
-    assert result.scores.shape == (199, 1)
     assert "MAX_HOST_MB allows" in logged.text and "[1.5 MiB]" in logged.text
 
 

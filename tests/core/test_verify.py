@@ -205,3 +205,15 @@ def test_the_verdict_on_a_real_checkpoint_in_bf16(name):
         chunk = honest[start : start + 16]
         for moved in (chunk[1:] + chunk[:1], random.Random(start).sample(chunk, 16)):
             assert faults(honest[:start] + moved + honest[start + 16 :])
+
+
+def test_a_server_is_no_reference_for_itself(verify, server):
+    code, summary = verify("--url", server.url, "--reference-url", f"{server.url}/v1")
+    assert code == 2 and "names the server itself" in summary["error"]
+
+
+def test_a_head_that_verify_cannot_imitate_is_no_failure(verify, llama, monkeypatch):
+    project = local.Checkpoint._project
+    monkeypatch.setattr(local.Checkpoint, "_project", lambda *args: project(*args) * 2)
+    code, summary = verify("--model", llama.path)
+    assert code == 2 and "only `verify --url` can check" in summary["error"]

@@ -34,3 +34,10 @@ def test_a_faulty_one_is_not(every_shape, column, reason, monkeypatch, logged):
     assert toy.pipeline.fused is None
     assert "failed its start-up check" in logged.text and reason in logged.text
     assert_tensors(toy.step([chunk])["a"], chunk.prompt, toy.reference(chunk.prompt), 20)
+
+
+def test_a_failure_of_the_reference_is_named_as_such(monkeypatch, logged):
+    monkeypatch.setattr(reductions, "plain", lambda *args: 1 / 0)
+    toy = Toy(fused=False)
+    toy.check()
+    assert toy.pipeline.fused is None and "the plain scorer failed too" in logged.text

@@ -89,3 +89,9 @@ def test_drift_is_exit_2(doctor, double, old, new, named):
     source.write_text(source.read_text().replace(old, new))
     code, text, report = doctor()
     assert code == 2 and named in text and named in report["drift"][0]
+
+
+def test_vllm_gaudi_that_is_only_on_the_path_is_exit_1(doctor, double):
+    (double.parent / "vllm_gaudi-0.26.0.dist-info" / "entry_points.txt").unlink()
+    code, text, _ = doctor()
+    assert code == 1 and "no entry point for vllm-gaudi" in text

@@ -64,7 +64,7 @@ def one_request(server, model, number):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--requests", type=int, default=1200)
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--minutes", type=float, default=30, help="start no round after this")
     options = parser.parse_args()

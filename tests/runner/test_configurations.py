@@ -12,7 +12,6 @@ BATCHED = {"VLLM_PROMPT_BS_BUCKET_MAX": "4"}
 SOFT_CAP = {
     "family": "gemma2",
     "head_dim": 32,
-    "sliding_window": None,  # vllm-gaudi's unfused attention has no mask for one
     "layer_types": ["full_attention"] * 2,
     "query_pre_attn_scalar": 32,
     "attn_logit_softcapping": None,
@@ -93,7 +92,10 @@ def test_speculative_decoding(llama):
 def test_heads(ranks, head, tmp_path):
     """1,000 tokens pad to two shards of 512."""
     model = Checkpoint.random(tmp_path, **HEADS[head])
-    with Engine(model, tensor_parallel_size=ranks, max_logprobs=-1) as engine:
+    no_window = {"sliding_window": None}  # vllm-gaudi's unfused attention has no mask for one
+    with Engine(
+        model, tensor_parallel_size=ranks, max_logprobs=-1, hf_overrides=no_window
+    ) as engine:
         assert engine.log.count(f"fused scorer on {ranks} vocabulary shard(s)") == ranks
         engine.score(*REQUESTS)
         engine.assert_right(engine.play(add("a", prompt_of(9), -1))["a"], 1000)

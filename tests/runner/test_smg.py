@@ -32,8 +32,10 @@ def generate(request, llama):
     ):
         engine = services.VllmEngineStub(channel)
 
-        def call(prompt, k, stream=True):
-            params = messages.SamplingParams(max_tokens=4, ignore_eos=True, prompt_logprobs=k)
+        def call(prompt, k, stream=False, max_tokens=4):
+            params = messages.SamplingParams(
+                max_tokens=max_tokens, ignore_eos=True, prompt_logprobs=k
+            )
             message = messages.GenerateRequest(
                 request_id=uuid.uuid4().hex,
                 tokenized=messages.TokenizedInput(input_ids=prompt),
@@ -51,6 +53,7 @@ def generate(request, llama):
         while call([1, 2], None)[0] is None:
             assert time.monotonic() < deadline and server.process.poll() is None
             time.sleep(1)
+        call.mode = request.param
         yield call
 
 
@@ -66,22 +69,28 @@ def assert_whole(logprobs, model, prompt, k):
             values = torch.tensor(top.values)
             assert len(set(top.token_ids)) == k
             torch.testing.assert_close(values, row[list(top.token_ids)], atol=BF16, rtol=0)
-            torch.testing.assert_close(values, row.topk(k).values, atol=BF16, rtol=0)
+            # The servicer lists the prompt's own token first, and cuts the list at k.
+            assert (values[1:] > row.topk(k).values[-1] - BF16).all()
 
 
 @pytest.mark.parametrize("k", [0, 3])
 def test_a_chunked_prompt_comes_whole_with_the_first_token_and_at_the_end(generate, llama, k):
-    chunks, complete = generate(PROMPT, k)
+    chunks, complete = generate(PROMPT, k, stream=True)
     chunks = [chunk for chunk in chunks if chunk.token_ids or chunk.HasField("input_logprobs")]
     assert chunks[0].token_ids
     assert [c.HasField("input_logprobs") for c in chunks] == [True] + [False] * (len(chunks) - 1)
     assert_whole(chunks[0].input_logprobs, llama, PROMPT, k)
+    # In Python mode, a stream's `Complete` has them only if it comes with the first token.
+    if generate.mode == "python":
+        _, complete = generate(PROMPT, k, stream=True, max_tokens=1)
     assert_whole(complete.input_logprobs, llama, PROMPT, k)
+    assert_whole(generate(PROMPT, k)[1].input_logprobs, llama, PROMPT, k)
 
 
 def test_the_whole_vocabulary(generate, llama):
-    _, complete = generate(PROMPT[:40], -1, stream=False)
-    assert_whole(complete.input_logprobs, llama, PROMPT[:40], 1000)
+    _, complete = generate(PROMPT[:40], -1)
+    listed = 1000 if generate.mode == "rust" else 0  # Python mode lists no top tokens at -1
+    assert_whole(complete.input_logprobs, llama, PROMPT[:40], listed)
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,6 @@ def assert_spoiled(result, prompt):
     """Failed, yet safe for the detokenizer and for gateways."""
     ids, scores, ranks = result[:3]
     assert ids[:, 0].tolist() == prompt[1:]
-    assert ((ids[:, 1:] >= 0) & (ids[:, 1:] < ids.shape[1])).all()
+    assert ids.shape == (len(prompt) - 1, 1)
     assert scores.dtype == torch.float32 and scores.shape == ids.shape and scores.isnan().all()
     assert (ranks == 1).all()

@@ -62,7 +62,10 @@ def _entry_point_problems() -> Iterator[str]:
     if not ours:
         yield "vLLM has no entry point for the plugin. Install the plugin with pip in this Python."
     allowed = os.environ.get("VLLM_PLUGINS")
-    needed = names("vllm.platform_plugins", "vllm_gaudi") + ours
+    platform = names("vllm.platform_plugins", "vllm_gaudi")
+    if not platform and importlib.util.find_spec("vllm_gaudi"):
+        yield "vLLM has no entry point for vllm-gaudi. Install vllm-gaudi with pip in this Python."
+    needed = platform + ours
     # vLLM splits the list at commas and keeps any spaces.
     if allowed is not None and (absent := [n for n in needed if n not in allowed.split(",")]):
         yield f"VLLM_PLUGINS leaves out {','.join(absent)}. Add that with no spaces, or unset it."

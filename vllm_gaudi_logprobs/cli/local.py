@@ -44,6 +44,13 @@ class Checkpoint:
             found.append(Position(float(scores[target]), rank, pairs))
         return found
 
+    @torch.inference_mode()
+    def check_head(self, prompt: Sequence[int]) -> None:
+        ids = torch.tensor([prompt[:2]])
+        ours = self._project(self.model.base_model(ids).last_hidden_state, None)
+        if not torch.allclose(ours, self.model(ids).logits, atol=1e-3, equal_nan=True):
+            raise CannotVerify(f"{self.name} has a head that only `verify --url` can check")
+
     def move_to_hpu_if_any(self) -> bool:
         if found := has_hpu():
             self.model.to(device="hpu", dtype=torch.bfloat16)

@@ -66,9 +66,8 @@ def plot(cases: Sequence[Case], tolerance: float, path: Path) -> None:
     for failed, colour, label in ((False, "tab:blue", "agree"), (True, "tab:red", "differ")):
         points = [p for c in cases if bool(c.problems) == failed for p in enumerate(c.errors, 1)]
         if points:
-            axes.scatter(
-                *zip(*points, strict=True), s=4, color=colour, label=f"prompts that {label}"
-            )
+            places, errors = zip(*points, strict=True)
+            axes.scatter(places, errors, s=4, color=colour, label=f"prompts that {label}")
     axes.axhline(tolerance, color="grey", linestyle="--", label="limit on the mean of 16 positions")
     axes.set(xlabel="position in the prompt", ylabel="error in the logprob (nats)")
     figure.legend(loc="outside upper center", ncols=3)

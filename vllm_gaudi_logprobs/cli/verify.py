@@ -45,6 +45,7 @@ def _local(options: Namespace, own_text: str | None) -> tuple[dict[str, Any], li
     settings.load()  # a bad one should not have to wait for a download
     model = _checkpoint(options.model or DEFAULT_MODEL)
     prompt = _fit(model.tokenize(own_text or text.built_in()), model.context, own_text)
+    model.check_head(prompt)
     _progress("computing the reference")
     reference = model.reference(prompt)
     on_hpu = model.move_to_hpu_if_any()
@@ -58,6 +59,8 @@ def _remote(options: Namespace, own_text: str | None) -> tuple[dict[str, Any], l
     other = options.reference_url and _server(
         options.reference_url, options.reference_model, "REFERENCE_API_KEY"
     )
+    if other and (other.url, other.model) == (server.url, server.model):
+        raise CannotVerify("--reference-url names the server itself, which would always agree")
     # Each request also samples one token.
     room = min((s.context - 1 for s in (server, other) if s and s.context), default=None)
     prompt = _fit(server.tokenize(own_text or text.built_in(_SERVER_COPIES)), room, own_text)

@@ -57,7 +57,7 @@ def _deliver(scheduler: Any, request: Any, tensors: Any, output: Any) -> None:
     if tensors is None:  # left out, the client would get HTTP 200 and no numbers
         Failure.NO_RESULT.log(request.request_id)
         targets = (request.prompt_token_ids or [])[skipped_positions(request.sampling_params) + 1 :]
-        tensors = LogprobsTensors(*Result.allocate(targets, 0).spoil())
+        tensors = LogprobsTensors(*Result.failed(targets))
     output.new_prompt_logprobs_tensors = tensors
     if failed:
         scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
