@@ -41,6 +41,7 @@ class Tiler:
 
         Yields each tile as it fills. `lora_mask` has one row for each of the forward's slots.
         """
+        self._mark_step()  # the forward's last graph must be the same whether or not it is scored
         room = self._shapes.rows - sum(map(len, self._spans))
         pieces: list[Span] = []
         for span in spans:

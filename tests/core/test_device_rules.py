@@ -70,7 +70,7 @@ def test_lazy_graphs_end_after_each_selection_and_tile_with_no_logits_alive(fuse
 
     toy.project = project
     toy.step([whole("a", 600, 2)])
-    assert events == ["mark 0", "tile", "mark 0"] * 2
+    assert events == ["mark 0"] + ["mark 0", "tile", "mark 0"] * 2  # first, the forward's graph
 
 
 @pytest.mark.parametrize(
