@@ -95,3 +95,12 @@ def test_vllm_gaudi_that_is_only_on_the_path_is_exit_1(doctor, double):
     (double.parent / "vllm_gaudi-0.26.0.dist-info" / "entry_points.txt").unlink()
     code, text, _ = doctor()
     assert code == 1 and "no entry point for vllm-gaudi" in text
+
+
+def test_a_closed_pipe_is_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "vllm_gaudi_logprobs", "doctor"]
+    finished = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert finished.stderr == b""

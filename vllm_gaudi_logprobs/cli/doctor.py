@@ -4,6 +4,7 @@ import importlib.metadata
 import importlib.util
 import json
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,7 +29,10 @@ def run(as_json: bool) -> int:
         report["problems"].append(f"The installation cannot be read ({error!r}). Reinstall it.")
     code = 1 if report["problems"] else 2 if report["drift"] else 0
     report = {"active": code == 0, **report}
-    print(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
+    try:
+        print(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)), flush=True)
+    except BrokenPipeError:  # as with `| head`; Python would flush once more at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return code
 
 
