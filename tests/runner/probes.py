@@ -126,3 +126,13 @@ def _dynamo_outputs():
     from torch._dynamo.convert_frame import output_codes
 
     return [ref() for ref in output_codes.seen if ref()]
+
+
+def blank_new_buffers():
+    """Stock's uninitialised rows could otherwise be right by luck, in memory that is used again."""
+    from vllm.v1.outputs import LogprobsTensors
+
+    empty = LogprobsTensors.empty_cpu
+    LogprobsTensors.empty_cpu = lambda *shape: LogprobsTensors(
+        *(t.zero_() for t in empty(*shape)[:3])
+    )

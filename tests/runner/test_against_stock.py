@@ -12,7 +12,7 @@ from tests.runner.harness import NGRAM, Engine
 from tests.support.models import Checkpoint, prompt_of
 
 CASES = {}
-WRONG = "not close|At index|out of range|out of bounds"  # uninitialised rows hold anything
+WRONG = "raised in checks.py"
 
 
 def case(symptom, env=None, vocab_size=1000, **options):
@@ -134,11 +134,13 @@ def test_case(name, runner, llama, tmp_path):
     scenario, symptom, env, vocab_size, options = CASES[name]
     if vocab_size != llama.model.config.vocab_size:
         llama = Checkpoint.random(tmp_path / "model", vocab_size=vocab_size)
-    with Engine(llama, env | STOCK if runner == "stock" else env, **options) as engine:
+    with Engine(
+        llama, env | STOCK if runner == "stock" else env, probes.blank_new_buffers, **options
+    ) as engine:
         if runner == "plugin":
             scenario(engine, tmp_path)
             return
         with pytest.raises(Exception) as failure:
             scenario(engine, tmp_path)
-    print(story := f"{failure.value}\n{failure.value.__cause__}")
-    assert re.search(symptom, story)
+    origin = failure.traceback[-1].path.name
+    assert re.search(symptom, f"{failure.value}\n{failure.value.__cause__}\nraised in {origin}")

@@ -58,17 +58,16 @@ class Checkpoint:
 
     @torch.inference_mode()
     def score(self, prompt: Sequence[int], progress: Callable[[str], None]) -> list[Position]:
-        """Chunk by chunk through the pipeline, as the runner does it."""
-        pipeline, cache = self._pipeline(), None
+        """The model's output goes through the pipeline chunk by chunk, as a runner's does."""
+        pipeline, token_ids = self._pipeline(), torch.tensor([prompt])
+        hidden = self.model.base_model(token_ids.to(self.model.device)).last_hidden_state
         for start in range(0, len(prompt), _CHUNK):
             chunk = Chunk("text", prompt, TOP, start, min(_CHUNK, len(prompt) - start))
             progress(f"scoring tokens {start} to {start + chunk.length - 1} of {len(prompt)}")
-            token_ids = torch.tensor([prompt[start : start + _CHUNK]]).to(self.model.device)
+            inputs, output = (whole[:, start : start + _CHUNK] for whole in (token_ids, hidden))
             pipeline.begin([chunk])
-            pipeline.expect([([chunk.req_id], token_ids)], {chunk.req_id: chunk.length})
-            output = self.model.base_model(token_ids, past_key_values=cache, use_cache=True)
-            cache = output.past_key_values
-            pipeline.collect(token_ids, output.last_hidden_state)
+            pipeline.expect([([chunk.req_id], inputs)], {chunk.req_id: chunk.length})
+            pipeline.collect(inputs, output)
             results = pipeline.finish()
         return [
             Position(scores[0], rank, list(zip(ids[1:], scores[1:], strict=True)))
