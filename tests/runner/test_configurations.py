@@ -1,3 +1,5 @@
+from importlib.metadata import version
+
 import pytest
 
 from tests.runner import probes
@@ -106,6 +108,8 @@ def test_heads(ranks, head, tmp_path):
 
 
 def test_lora_on_two_ranks_gathers_the_logits(tmp_path):
+    if version("vllm_gaudi").startswith("0.24."):
+        pytest.skip("vllm-gaudi v0.24.0's own LoRA layers raise on two ranks")
     base, prompt = Checkpoint.random(tmp_path / "model", vocab_size=1024), prompt_of(300)
     lora, merged = make_adapter(base, tmp_path, 1, ["lm_head"])
     with Engine(base, tensor_parallel_size=2, enable_lora=True, max_lora_rank=RANK) as engine:
