@@ -12,12 +12,14 @@ from .device import Alone, Execution, Group, errors_logged
 from .reductions import Reduction
 from .tiles import Tile
 
+Projection = Callable[[Tensor, Tensor | None], Tensor]  # hidden, LoRA mask -> [rows, width]
+
 
 @dataclass(frozen=True)
 class Head:
     """A projection to this rank's shard of the logits. A whole head is the case of one shard."""
 
-    project: Callable[[Tensor, Tensor | None], Tensor]  # hidden, LoRA mask -> [rows, width]
+    project: Projection
     vocab_size: int
     shard_size: int  # the last shard may be narrower
     group: Group = field(default_factory=Alone)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from tests.support.groups import ThreadGroup
 from vllm_gaudi_logprobs import reductions
 from vllm_gaudi_logprobs.device import Execution
 from vllm_gaudi_logprobs.layout import Span
@@ -14,24 +15,6 @@ from vllm_gaudi_logprobs.scorer import Head, Scorer
 from vllm_gaudi_logprobs.tiles import Tile
 
 ROWS = 16
-
-
-class ThreadGroup:
-    """One rank of a group whose ranks are threads."""
-
-    def __init__(self, rank, posted, barrier):
-        self.rank_in_group, self.world_size = rank, len(posted)
-        self._posted, self._barrier = posted, barrier
-
-    def all_gather(self, tensor, dim):
-        self._posted[self.rank_in_group] = tensor
-        self._barrier.wait(timeout=20)
-        gathered = torch.cat(self._posted, dim)
-        self._barrier.wait(timeout=20)
-        return gathered
-
-    def all_reduce(self, tensor):
-        return self.all_gather(tensor.unsqueeze(0), 0).sum(0)
 
 
 def score(logits, targets, k, reduce=reductions.fused, shards=1, raw=False, project=None):

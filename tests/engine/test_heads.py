@@ -1,5 +1,7 @@
 """Which heads may be scored shard by shard, with vLLM's own logits processor."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -7,12 +9,15 @@ import torch
 from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
+from tests.support.groups import ThreadGroup
+from vllm_gaudi_logprobs.device import Alone, Execution
 from vllm_gaudi_logprobs.plugin import heads
 from vllm_gaudi_logprobs.warmup import Probe
 
 VOCAB, SHARD = 100, 64
 RANDOM = torch.Generator().manual_seed(0)
 WEIGHT, BIAS, HIDDEN = (torch.randn(s, generator=RANDOM) for s in [(128, 8), (128,), (4, 8)])
+PROBE = Probe(8, torch.float32, torch.device("cpu"))
 
 
 class Model(torch.nn.Module):
@@ -37,6 +42,10 @@ class Model(torch.nn.Module):
         return self.after(self.processor(self.lm_head, self.before(hidden), self.bias))
 
 
+def logits(offset=0):
+    return (((HIDDEN + offset) @ WEIGHT.T + BIAS)[:, :VOCAB] / 3).tanh() * 3 * 0.5
+
+
 def shard_of(model, rank):
     return heads.shard_head(
         heads.trace(model), VOCAB, SimpleNamespace(rank_in_group=rank, world_size=2)
@@ -45,8 +54,7 @@ def shard_of(model, rank):
 
 def test_shards_carry_the_bias_cap_and_scale_but_no_padding():
     shards = [shard_of(Model(rank), rank).project(HIDDEN, None) for rank in range(2)]
-    expected = ((HIDDEN @ WEIGHT.T + BIAS)[:, :VOCAB] / 3).tanh() * 3 * 0.5
-    torch.testing.assert_close(torch.cat(shards, 1), expected)
+    torch.testing.assert_close(torch.cat(shards, 1), logits())
 
 
 @pytest.mark.parametrize(
@@ -68,6 +76,41 @@ def test_any_other_head_is_gathered(oddity):
 
 def test_the_vocabulary_is_as_wide_as_the_logits():
     model = SimpleNamespace(compute_logits=lambda hidden: hidden @ WEIGHT.T)
-    assert (
-        heads.whole_head(model, Probe(8, torch.float32, torch.device("cpu")), 130).vocab_size == 128
-    )
+    assert heads.whole_head(model, PROBE, 130, Alone(), Execution()).vocab_size == 128
+
+
+@pytest.mark.parametrize("fault", ["before", "lazily", "after"])
+def test_gathering_ranks_stay_in_step_when_one_raises(fault, monkeypatch):
+    """Each rank is a thread. In the second of three tiles, the second rank raises."""
+    posted, barrier, mine = [None] * 2, threading.Barrier(2), threading.local()
+
+    def vote(flags, group):
+        flags.copy_(group.all_reduce(flags.clone()))
+
+    monkeypatch.setattr(torch.distributed, "all_reduce", vote)
+    monkeypatch.setattr(LogitsProcessor, "_gather_logits", lambda _, x: mine.group.all_gather(x, 1))
+    stages = {
+        stage: lambda value=None, stage=stage: 1 / 0 if mine.fault == stage else value
+        for stage in ("before", "lazily", "after")
+    }
+    models = [Model(rank, stages["before"], stages["after"]) for rank in range(2)]
+
+    def run(rank):
+        mine.group, mine.fault = ThreadGroup(rank, posted, barrier), None
+        group = SimpleNamespace(world_size=2, cpu_group=mine.group)
+        head = heads.whole_head(models[rank], PROBE, VOCAB, group, Execution(stages["lazily"]))
+        outcomes = []
+        for tile in range(3):
+            mine.fault = fault if (rank, tile) == (1, 1) else None
+            try:
+                got = head.project(HIDDEN + tile, None)
+                outcomes.append(torch.allclose(got, logits(tile), atol=1e-5))
+            except (RuntimeError, ZeroDivisionError) as error:
+                outcomes.append(str(error))
+        return outcomes
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(run, range(2))
+    assert first == [True, fault == "after" or "the head raised an exception on another rank", True]
+    assert second == [True, "division by zero", True]
+    assert not any("_gather_logits" in vars(model.processor) for model in models)

@@ -94,6 +94,26 @@ def _note_gathers(worker):
     group.all_gather = all_gather
 
 
+def break_the_last_ranks_head_once(llm):
+    llm.collective_rpc(_break_head_once)
+
+
+def _break_head_once(worker):
+    from vllm.distributed import get_tp_group
+
+    head = worker.model_runner.get_model().lm_head
+    method = getattr(head, "base_layer", head).quant_method
+
+    def apply(layer, hidden, **options):
+        if len(hidden) >= 128:  # fewer rows are for sampled tokens
+            del method.apply
+            raise RuntimeError("out of device memory")
+        return type(method).apply(method, layer, hidden, **options)
+
+    if get_tp_group().is_last_rank:
+        method.apply = apply
+
+
 @contextlib.contextmanager
 def _set(target, **attributes):
     vars(target).update(attributes)

@@ -107,6 +107,20 @@ def test_heads(ranks, head, tmp_path):
             assert (done.buffers, gathered) == ([1, 0], {4 + 2 * 8})
 
 
+def assert_one_ranks_exception_fails_one_request(engine):
+    engine.run(probes.break_the_last_ranks_head_once)
+    assert engine.play(add("hit", prompt_of(600), 2))["hit"].outputs[0].finish_reason == "error"
+    assert "out of device memory" in engine.log
+    engine.score(*REQUESTS)
+
+
+@pytest.mark.parametrize("scorer", ["auto", "plain"])
+def test_an_exception_in_one_ranks_head(llama, scorer):
+    env = {"VLLM_HPU_PROMPT_LOGPROBS_SCORER": scorer}
+    with Engine(llama, env, tensor_parallel_size=2) as engine:
+        assert_one_ranks_exception_fails_one_request(engine)
+
+
 def test_lora_on_two_ranks_gathers_the_logits(tmp_path):
     if version("vllm_gaudi").startswith("0.24."):
         pytest.skip("vllm-gaudi v0.24.0's own LoRA layers raise on two ranks")
@@ -117,6 +131,7 @@ def test_lora_on_two_ranks_gathers_the_logits(tmp_path):
         done = engine.play(add("a", prompt, 2, lora=lora), add("b", prompt, 2))
         engine.assert_right(done["a"], 2, merged.reference(prompt))
         engine.assert_right(done["b"], 2)
+        assert_one_ranks_exception_fails_one_request(engine)
 
 
 @pytest.mark.parametrize("fault", ["raise", "wrong numbers"])

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
-from ..device import Group
+from ..device import Execution, Group
 from ..log import logger
 from ..scorer import Head
 from ..shapes import ROW_STEP
 from ..warmup import Probe
+from .gather import in_step
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,12 @@ def trace(model: Any) -> HeadCall | None:
     return HeadCall(*calls[0], result is logits) if len(calls) == 1 else None
 
 
-def whole_head(model: Any, probe: Probe, vocab_size: int) -> Head:
+def whole_head(
+    model: Any, probe: Probe, vocab_size: int, group: Group, execution: Execution
+) -> Head:
     """The model's own `compute_logits`, which gathers the logits on every rank."""
 
-    def project(hidden: Tensor, lora_mask: Tensor | None) -> Any:
+    def compute_logits(hidden: Tensor, lora_mask: Tensor | None) -> Any:
         if lora_mask is None:
             return model.compute_logits(hidden)
         from vllm_gaudi.extension.ops import LoraMask
@@ -68,6 +71,7 @@ def whole_head(model: Any, probe: Probe, vocab_size: int) -> Head:
         finally:
             LoraMask.setLoraMask(previous)
 
+    project = in_step(compute_logits, model, group, execution)
     # Some models have fewer logits than their configuration has tokens.
     try:
         hidden = torch.zeros(ROW_STEP, probe.hidden_size, dtype=probe.dtype, device=probe.device)

@@ -33,7 +33,8 @@ class Startup:
             hidden_size or config.get_hidden_size(), config.dtype, runner.device, lora_mask
         )
 
-        head = heads.whole_head(model, self._probe, config.get_vocab_size())
+        execution = hpu_execution(may_compile=not config.enforce_eager)
+        head = heads.whole_head(model, self._probe, config.get_vocab_size(), self._group, execution)
         shapes = Shapes.fit(settings.load().rows, config.max_logprobs, head.vocab_size)
         if shapes.rows < settings.load().rows:
             logger.warning(
@@ -44,7 +45,7 @@ class Startup:
         # The engine reads the first rank's output, unless each rank runs an engine of its own.
         own_engine = runner.parallel_config.distributed_executor_backend == "external_launcher"
         self.pipeline = Pipeline(
-            Scorer(head, reductions.plain, hpu_execution(may_compile=not config.enforce_eager)),
+            Scorer(head, reductions.plain, execution),
             shapes,
             raw_logits=config.logprobs_mode.endswith("logits"),
             keep_results=own_engine or self._group.rank_in_group == 0,

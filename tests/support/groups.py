@@ -1,0 +1,19 @@
+import torch
+
+
+class ThreadGroup:
+    """One rank of a group whose ranks are threads."""
+
+    def __init__(self, rank, posted, barrier):
+        self.rank_in_group, self.world_size = rank, len(posted)
+        self._posted, self._barrier = posted, barrier
+
+    def all_gather(self, tensor, dim):
+        self._posted[self.rank_in_group] = tensor
+        self._barrier.wait(timeout=20)
+        gathered = torch.cat(self._posted, dim)
+        self._barrier.wait(timeout=20)
+        return gathered
+
+    def all_reduce(self, tensor):
+        return self.all_gather(tensor.unsqueeze(0), 0).sum(0)
