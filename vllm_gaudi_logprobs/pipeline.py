@@ -79,7 +79,7 @@ class Pipeline:
                         self._expected.append((token_ids, layout))
                     except LayoutError as error:
                         self._fail(asking, Failure.LAYOUT, str(error))
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
+        except Exception as error:  # inputs of another form, or a copy that the device refused
             self._fail(self._chunks, Failure.LAYOUT, f"unreadable prefill inputs: {error!r}")
 
     def collect(self, token_ids: Tensor, output: Tensor, lora_mask: Tensor | None = None) -> None:

@@ -63,7 +63,7 @@ class Scorer:
                 mark_step()  # else the all-reduce would, where an error cannot be caught
             target = picked
         # The shards that do not own a target add zero.
-        shared = group.all_reduce(_nan(tile, 1) if target is None else target)
+        shared = group.all_reduce(self._nan(tile, 1) if target is None else target)
         if logits is not None and target is not None:
             with errors_logged():
                 reduced = self.reduce(logits, shared, tile.padded_k)
@@ -72,7 +72,7 @@ class Scorer:
                 summary = reduced
         del logits
         if summary is None:
-            summary = _nan(tile, 4 + 2 * tile.padded_k)
+            summary = self._nan(tile, 4 + 2 * tile.padded_k)
         summaries = group.all_gather(summary, dim=0)
         if group.world_size > 1:
             mark_step()
@@ -115,6 +115,8 @@ class Scorer:
         picked = logits.gather(1, columns.where(owned, 0).to(logits.device))
         return picked.float().where(owned.to(logits.device), 0.0)
 
-
-def _nan(tile: Tile, columns: int) -> Tensor:
-    return tile.hidden.new_full((len(tile.hidden), columns), math.nan, dtype=torch.float32)
+    def _nan(self, tile: Tile, columns: int) -> Tensor:
+        shape = (len(tile.hidden), columns)
+        if self.head.group.world_size == 1:  # no collective needs it, and the device may be full
+            return torch.tensor(math.nan, dtype=torch.float32).expand(shape)
+        return tile.hidden.new_full(shape, math.nan, dtype=torch.float32)

@@ -6,6 +6,7 @@ import torch
 
 from tests.core.toy import Toy, whole
 from tests.support.checks import assert_spoiled, assert_tensors
+from tests.support.recorder import Recorder
 from vllm_gaudi_logprobs import log
 from vllm_gaudi_logprobs.accumulator import Result
 
@@ -119,6 +120,7 @@ def test_a_bad_forward_fails_its_requests_alone_and_is_logged_once(spoil, cause,
         (lambda tokens: [(["a"], tokens.flip(1))], "not at row 0"),
         (lambda tokens: [(["a"], tokens.clone())], "was not seen"),
         (lambda tokens: [(["a"], None)], "unreadable prefill inputs"),
+        (lambda tokens: [(["a"], tokens.to("meta"))], "unreadable prefill inputs"),  # copy fails
     ],
 )
 def test_inputs_of_another_form_fail_the_request(forwards, cause, logged):
@@ -141,6 +143,14 @@ def test_an_exception_at_any_stage_fails_the_request_and_the_next_is_served(
         assert_spoiled(toy.step([chunk])["a"], chunk.prompt)
     assert "ZeroDivisionError" in logged.text
     assert_right(toy, toy.step([chunk]), chunk)
+
+
+def test_recovering_from_a_full_device_allocates_nothing_there(monkeypatch, logged):
+    toy, chunk = Toy(fused=False, max_k=-1), whole("a", 30, -1)
+    with monkeypatch.context() as patch, Recorder() as recorder:
+        patch.setattr(toy, "project", lambda *args: recorder.ops.clear() or 1 / 0)
+        assert_spoiled(toy.step([chunk])["a"], chunk.prompt)
+    assert recorder.ops == []
 
 
 def test_a_host_without_memory_fails_the_request(monkeypatch, logged):
