@@ -58,14 +58,26 @@ def adopt_fused(
     reference_k = min(k_sizes[-1] + 1, head.vocab_size)
 
     # No early exit: the other ranks are waiting in each tile's collectives.
-    faults = []
+    faults, uncompared = [], []
     for rows in shapes.row_sizes if every_shape else shapes.row_sizes[:1]:
         tile = replace(probe.tile(pipeline, rows, 0), padded_k=reference_k)
         expected = _score(pipeline.plain, tile)
-        for k in k_sizes if every_shape else k_sizes[-1:]:
+        if expected is None:
+            uncompared.append(rows)
+        for k in k_sizes:
             if fault := _difference(_score(fused, probe.tile(pipeline, rows, k)), expected):
                 faults.append(f"{fault} at {rows} rows and k = {k}")
 
+    # The plain scorer needs more memory. Where only it fails, falling back would serve nobody.
+    if shapes.row_sizes[0] in uncompared:
+        faults.insert(0, "nothing to compare with: the plain scorer failed too")
+    elif uncompared:
+        logger.warning(
+            "vllm-gaudi-logprobs: the plain scorer failed at %s rows, so the fused one is "
+            "unchecked there. If the device is short of memory, lower %s.",
+            uncompared,
+            ROWS,
+        )
     if group.all_reduce(torch.tensor([float(len(faults))]).to(probe.device)).cpu().item():
         pipeline.fused = None
         logger.warning(
@@ -91,19 +103,21 @@ def tile_bytes(pipeline: Pipeline, dtype: torch.dtype) -> int:
 
 
 def _score(scorer: Scorer, tile: Tile) -> Scores | None:
+    """None after an exception or a NaN."""
     summaries = scorer.launch(tile)
     try:
-        return scorer.read(summaries, tile.padded_targets)
+        scores = scorer.read(summaries, tile.padded_targets)
     except Exception:
         logger.exception("vllm-gaudi-logprobs: reading a probe tile raised an exception.")
         return None
+    return None if scores.target.isnan().any() else scores
 
 
 def _difference(got: Scores | None, expected: Scores | None) -> str | None:
-    if expected is None or expected.target.isnan().any():
-        return f"nothing to compare with: the plain scorer failed too, perhaps for a large {ROWS},"
-    if got is None or got.target.isnan().any():
+    if got is None:
         return "an exception or NaN"
+    if expected is None:
+        return None
     k = got.top.shape[1]
     if not torch.allclose(got.target, expected.target, rtol=0, atol=_TOLERANCE):
         return "other target scores"
