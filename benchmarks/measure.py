@@ -47,11 +47,12 @@ def check_agreement(
     """Another number of rows may round the matmul differently, which reorders near-ties."""
     tolerance = 1e-3 if dtype == torch.float32 else 0.26
     for ours, theirs in zip(got, expected, strict=True):
-        same_ids = (ours.token_ids == theirs.token_ids).float().mean()
+        our_ids, their_ids = ours.token_ids[:, 1:, None], theirs.token_ids[:, None, 1:]
+        shared_ids = (our_ids == their_ids).any(-1).float().mean()
         if not (
             torch.allclose(ours.scores, theirs.scores, rtol=0, atol=tolerance)
             and torch.allclose(ours.ranks.float(), theirs.ranks.float(), rtol=tolerance, atol=3)
-            and same_ids > (0.99 if dtype == torch.float32 else 0.4)
+            and shared_ids > (0.99 if dtype == torch.float32 else 0.6)
         ):
             raise SystemExit(f"{name} does not agree with stock's method")
 

@@ -75,6 +75,7 @@ def log_softmax_and_sort(logits: Tensor, targets: Tensor, k: int) -> tuple[Tenso
 def per_request(reduce: Callable, rows: int | None, execution: Execution) -> Method:
     def run(work: Workload, head: Head) -> list[Result]:
         results = [Result.allocate(prompt[1:], work.k) for prompt in work.prompts]
+        unread = []
         for chunk, positions, hidden in work.pieces(rows):
             result, n = results[int(chunk.req_id)], len(positions)
             dest = slice(positions.start, positions.stop)
@@ -82,6 +83,8 @@ def per_request(reduce: Callable, rows: int | None, execution: Execution) -> Met
             targets[:n, 0] = result.token_ids[dest, 0]
             found = reduce(head.project(hidden, None), targets.to(hidden.device), work.k)
             execution.mark_step()
+            unread.append((result, dest, n, found))
+        for result, dest, n, found in unread:  # stock, too, waits for the device only once
             scores, top_ids, ranks = (tensor.cpu()[:n] for tensor in found)
             result.scores[dest], result.token_ids[dest, 1:] = scores, top_ids
             result.ranks[dest] = ranks

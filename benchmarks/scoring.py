@@ -20,6 +20,7 @@ from vllm_gaudi_logprobs import reductions
 from vllm_gaudi_logprobs.device import Execution
 from vllm_gaudi_logprobs.plugin.bridge import hpu_execution
 from vllm_gaudi_logprobs.scorer import Head
+from vllm_gaudi_logprobs.shapes import Shapes
 
 KS = (1, 20)
 ROWS = 512
@@ -34,7 +35,7 @@ class Bench:
         if self.device.type == "hpu":
             self.execution = hpu_execution(may_compile=True)
         self.dtype = torch.float32 if self.device.type == "cpu" else torch.bfloat16
-        self.tokens, self.turns = options.tokens, 1 if options.quick else 2
+        self.tokens, self.turns = options.tokens, 2 if options.quick else 5
         random = torch.Generator().manual_seed(0)
         weight = torch.randn(options.vocab, options.hidden, generator=random)
         self.weight = (weight * 2 / options.hidden**0.5).to(self.dtype).to(self.device)
@@ -61,8 +62,8 @@ class Bench:
         }
 
     def race(self, title: str, work: Workload, entries: dict[str, Method], turns: int) -> dict:
-        """One run each for time, memory and agreement. Those that compile in it, or whose times
-        lie close together, then take `turns` more in rotation. The best time counts."""
+        """One watched run each, for memory and agreement, then `turns` more in rotation: just one
+        for the slow baselines, whose times lie far from ours. The best time counts."""
         print(f"{title} ...", file=sys.stderr, flush=True)
         runs = {name: functools.partial(run, work, self.head) for name, run in entries.items()}
         found: dict[str, dict[str, float]] = {}
@@ -74,8 +75,7 @@ class Bench:
                 measure.check_agreement(name, results, expected, self.dtype)
             found[name] = {"seconds": seconds, "peak_bytes": peak}
         for turn, name in itertools.product(range(turns), runs):
-            compiles = name == COMPILED or self.device.type != "cpu"
-            if name not in (STOCK, COMPILED, PADDED, PLAIN) or (compiles and turn == 0):
+            if turn == 0 or name not in (STOCK, COMPILED, PADDED, PLAIN):
                 seconds = measure.seconds(runs[name], self.device)
                 found[name]["seconds"] = min(found[name]["seconds"], seconds)
         return found
@@ -189,11 +189,14 @@ def main() -> None:
     option("--json", action="store_true")
     option("--rows", type=multiple_of(128), nargs="+", help="also try these tile sizes")
     option("--plot", metavar="FILE", help="draw time and memory against prompt length")
-    option("--tokens", type=multiple_of(ROWS), help="rows in a step (default: 4096)")
+    option("--tokens", type=multiple_of(ROWS), help="rows in a step (default: 4096 at most)")
     option("--hidden", type=int, default=896)
     option("--vocab", type=int, default=152064)
     options = parser.parse_args()
-    options.tokens = options.tokens or (1024 if options.quick else 4096)
+    if not options.tokens:
+        options.tokens = 1024 if options.quick else 4096
+        if options.device == "hpu":  # stock's fp32 log-softmax must stay under 2 GiB there
+            options.tokens = Shapes.fit(options.tokens, 0, options.vocab).rows // ROWS * ROWS
     if options.plot and options.quick:
         parser.error("--plot needs the sweep of lengths, which --quick leaves out")
 

@@ -23,7 +23,7 @@ def show(report: dict[str, Any]) -> str:
     for title, rows in tables.items():
         lines += ["", title] if rows else []
         for name, row in rows.items():
-            cells = [f"{_COLUMNS[field].format(value):>32}" for field, value in row.items()]
+            cells = [f"{_COLUMNS[field].format(value):>34}" for field, value in row.items()]
             lines.append(f"  {name:20}{''.join(cells)}")
     lines += ["", *(f"{name:22}{value:9.2f}" for name, value in report["headline"].items())]
     return "\n".join(lines)

@@ -1,7 +1,13 @@
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
+import torch
+
+from vllm_gaudi_logprobs.accumulator import Result
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "scoring.py"
 
@@ -22,3 +28,13 @@ def test_the_benchmark_runs_and_its_counts_hold(monkeypatch):
     assert report["counts"]["plugin, fused"]["bytes_sent"] == 1024 * 4 * (1 + 4 + 2 * 20)
     assert report["long"]["1"]["matmul, tiled"]["peak_bytes"] == 512 * 4000 * 4
     assert report["headline"]["memory_at_10x_length"] == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_its_check_of_agreement_notices_wrong_top_ids(dtype):
+    check = runpy.run_path(str(SCRIPT.with_name("measure.py")))["check_agreement"]
+    right = Result(torch.arange(20).view(10, 2), torch.zeros(10, 2), torch.ones(10))
+    check("right", [right], [right], dtype)
+    wrong = right._replace(token_ids=right.token_ids + torch.tensor([0, 7]))
+    with pytest.raises(SystemExit, match="wrong does not agree"):
+        check("wrong", [wrong], [right], dtype)
