@@ -79,6 +79,14 @@ def test_the_vocabulary_is_as_wide_as_the_logits():
     assert heads.whole_head(model, PROBE, 130, Alone(), Execution()).vocab_size == 128
 
 
+def test_a_vllm_with_another_way_to_gather_is_still_served(monkeypatch):
+    monkeypatch.delattr(LogitsProcessor, "_gather_logits")
+    model = Model(0)
+    model.compute_logits = lambda hidden: hidden @ WEIGHT.T
+    head = heads.whole_head(model, PROBE, VOCAB, SimpleNamespace(world_size=2), Execution())
+    assert torch.equal(head.project(HIDDEN, None), HIDDEN @ WEIGHT.T)
+
+
 @pytest.mark.parametrize("fault", ["before", "lazily", "after"])
 def test_gathering_ranks_stay_in_step_when_one_raises(fault, monkeypatch):
     """Each rank is a thread. In the second of three tiles, the second rank raises."""

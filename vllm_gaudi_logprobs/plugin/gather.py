@@ -24,7 +24,8 @@ def any_rank(group: Any, flag: bool) -> bool:
 
 
 def in_step(project: Projection, model: Any, group: Any, execution: Execution) -> Projection:
-    if group.world_size == 1:
+    # A vLLM that gathers in some other way goes unguarded, but is still served.
+    if group.world_size == 1 or not hasattr(LogitsProcessor, "_gather_logits"):
         return project
     processors = [module for module in model.modules() if isinstance(module, LogitsProcessor)]
 
