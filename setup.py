@@ -18,6 +18,9 @@ setup(
     extras_require={"verify": ["torch", "transformers>=4.56", "matplotlib"]},
     entry_points={
         "vllm.general_plugins": ["gaudi_logprobs = vllm_gaudi_logprobs:register"],
+        "vllm.endpoint_plugins": [
+            "gaudi_logprobs_arrays = vllm_gaudi_logprobs.plugin.server.route:ArrayRoute"
+        ],
         "console_scripts": ["vllm-gaudi-logprobs = vllm_gaudi_logprobs.cli:main"],
     },
 )

@@ -4,12 +4,13 @@ import itertools
 import time
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_gaudi_logprobs.accumulator import Result
+from vllm_gaudi_logprobs.scoring.rows import Rows
 
-Run = Callable[[], list[Result]]
+Run = Callable[[], list[Rows]]
 
 
 def seconds(run: Callable[[], object], device: torch.device) -> float:
@@ -21,9 +22,9 @@ def seconds(run: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def watch(run: Run, device: torch.device) -> tuple[float, int, list[Result]]:
+def watch(run: Run, device: torch.device) -> tuple[float, int, list[Rows]]:
     """Seconds, the most that torch's allocator held beyond the inputs, and what `run` returned."""
-    results: list[Result] = []
+    results: list[Rows] = []
     if device.type != "cpu":
         module = getattr(torch, device.type)
         module.synchronize()
@@ -37,21 +38,18 @@ def watch(run: Run, device: torch.device) -> tuple[float, int, list[Result]]:
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     peak = max(itertools.accumulate(event.nbytes() for event in events))
-    # Each method allocates its results first. They are host memory, which a card would not count.
-    return elapsed, peak - sum(part.nbytes for result in results for part in result), results
+    return elapsed, peak, results  # the results are numpy's, so they are not counted
 
 
-def check_agreement(
-    name: str, got: list[Result], expected: list[Result], dtype: torch.dtype
-) -> None:
+def check_agreement(name: str, got: list[Rows], expected: list[Rows], dtype: torch.dtype) -> None:
     """Another number of rows may round the matmul differently, which reorders near-ties."""
     tolerance = 1e-3 if dtype == torch.float32 else 0.26
     for ours, theirs in zip(got, expected, strict=True):
         our_ids, their_ids = ours.token_ids[:, 1:, None], theirs.token_ids[:, None, 1:]
-        shared_ids = (our_ids == their_ids).any(-1).float().mean()
+        shared_ids = (our_ids == their_ids).any(-1).mean()
         if not (
-            torch.allclose(ours.scores, theirs.scores, rtol=0, atol=tolerance)
-            and torch.allclose(ours.ranks.float(), theirs.ranks.float(), rtol=tolerance, atol=3)
+            np.allclose(ours.scores, theirs.scores, rtol=0, atol=tolerance)
+            and np.allclose(ours.ranks, theirs.ranks, rtol=tolerance, atol=3)
             and shared_ids > (0.99 if dtype == torch.float32 else 0.6)
         ):
             raise SystemExit(f"{name} does not agree with stock's method")
@@ -60,15 +58,18 @@ def check_agreement(
 class CountingGroup:
     """The first of two ranks. It counts the bytes that it would send, and echoes them."""
 
-    rank_in_group, world_size = 0, 2
+    rank, size = 0, 2
 
     def __init__(self) -> None:
         self.sent = 0
+
+    def any(self, flag: bool) -> bool:
+        return flag
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         self.sent += tensor.nbytes
         return tensor
 
-    def all_gather(self, tensor: Tensor, dim: int) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         self.sent += tensor.nbytes
-        return torch.cat([tensor, tensor], dim)
+        return torch.cat([tensor, tensor])

@@ -1,20 +1,23 @@
 """The ways of scoring that the benchmark compares. Each returns results on the host."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from vllm_gaudi_logprobs.accumulator import Result
-from vllm_gaudi_logprobs.device import Execution
-from vllm_gaudi_logprobs.layout import Chunk
-from vllm_gaudi_logprobs.pipeline import Pipeline
-from vllm_gaudi_logprobs.reductions import Reduction
-from vllm_gaudi_logprobs.scorer import Head, Scorer
-from vllm_gaudi_logprobs.shapes import Shapes
+from vllm_gaudi_logprobs.scoring.accumulator import Accumulator
+from vllm_gaudi_logprobs.scoring.ask import Ask
+from vllm_gaudi_logprobs.scoring.device import Execution
+from vllm_gaudi_logprobs.scoring.layout import Chunk
+from vllm_gaudi_logprobs.scoring.pipeline import Pipeline
+from vllm_gaudi_logprobs.scoring.reductions import Reduction
+from vllm_gaudi_logprobs.scoring.rows import Rows
+from vllm_gaudi_logprobs.scoring.scorer import Head, Scorer
+from vllm_gaudi_logprobs.scoring.shapes import Shapes
 
-Method = Callable[["Workload", Head], list[Result]]
+Method = Callable[["Workload", Head], list[Rows]]
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Workload:
     def __init__(self, lengths: list[int], k: int, weight: Tensor, budget: int) -> None:
         random = torch.Generator().manual_seed(0)
         vocab_size, hidden_size = weight.shape
-        self.k = k
+        self.ask = Ask(k)
         self.prompts = [torch.randint(vocab_size, (n,), generator=random).tolist() for n in lengths]
         self.steps: list[list[Forward]] = [[]]
         for number, prompt in enumerate(self.prompts):
@@ -40,7 +43,7 @@ class Workload:
                     self.steps.append([])
                 padded = torch.tensor([tokens + [-1] * (-len(tokens) % 128)], dtype=torch.int32)
                 output = torch.randn(*padded.shape, hidden_size, generator=random).to(weight)
-                chunk = Chunk(str(number), prompt, k, start, len(tokens))
+                chunk = Chunk(str(number), prompt, self.ask, start, len(tokens))
                 self.steps[-1].append(Forward(chunk, padded.to(weight.device), output))
 
     def pieces(self, rows: int | None) -> Iterator[tuple[Chunk, range, Tensor]]:
@@ -54,10 +57,10 @@ class Workload:
 
 
 def matmul(rows: int | None, execution: Execution) -> Method:
-    def run(work: Workload, head: Head) -> list[Result]:
+    def run(work: Workload, head: Head) -> list[Rows]:
         for _, _, hidden in work.pieces(rows):
             logits = head.project(hidden, None)
-            execution.mark_step()  # with the logits alive, or a lazy graph would skip them
+            execution.settle()  # with the logits alive, or a lazy graph would skip them
             del logits
         return []
 
@@ -73,37 +76,40 @@ def log_softmax_and_sort(logits: Tensor, targets: Tensor, k: int) -> tuple[Tenso
 
 
 def per_request(reduce: Callable, rows: int | None, execution: Execution) -> Method:
-    def run(work: Workload, head: Head) -> list[Result]:
-        results = [Result.allocate(prompt[1:], work.k) for prompt in work.prompts]
+    def run(work: Workload, head: Head) -> list[Rows]:
+        results = [Rows.allocate(len(prompt) - 1, work.ask) for prompt in work.prompts]
         unread = []
         for chunk, positions, hidden in work.pieces(rows):
             result, n = results[int(chunk.req_id)], len(positions)
             dest = slice(positions.start, positions.stop)
             targets = torch.zeros(len(hidden), 1, dtype=torch.int64)
-            targets[:n, 0] = result.token_ids[dest, 0]
-            found = reduce(head.project(hidden, None), targets.to(hidden.device), work.k)
-            execution.mark_step()
+            result.token_ids[dest, 0] = chunk.prompt[dest.start + 1 : dest.stop + 1]
+            targets[:n, 0] = torch.from_numpy(result.token_ids[dest, 0])
+            found = reduce(head.project(hidden, None), targets.to(hidden.device), work.ask.k)
+            execution.settle()
             unread.append((result, dest, n, found))
         for result, dest, n, found in unread:  # stock, too, waits for the device only once
-            scores, top_ids, ranks = (tensor.cpu()[:n] for tensor in found)
+            scores, top_ids, ranks = (tensor.cpu()[:n].numpy() for tensor in found)
             result.scores[dest], result.token_ids[dest, 1:] = scores, top_ids
-            result.ranks[dest] = ranks
+            result.ranks[dest, 0] = ranks
         return results
 
     return run
 
 
 def plugin(reduce: Reduction, rows: int, execution: Execution) -> Method:
-    def run(work: Workload, head: Head) -> list[Result]:
-        pipeline = Pipeline(Scorer(head, reduce, execution), Shapes(rows, max_k=20))
-        results: dict[str, Result] = {}
+    def run(work: Workload, head: Head) -> list[Rows]:
+        pipeline = Pipeline(Scorer(head, reduce, execution), {}, Shapes(rows, max_k=20))
+        results = [Accumulator(prompt, work.ask, math.inf) for prompt in work.prompts]
         for step in work.steps:
             pipeline.begin(forward.chunk for forward in step)
             scheduled = {forward.chunk.req_id: forward.chunk.length for forward in step}
             pipeline.expect((([f.chunk.req_id], f.token_ids) for f in step), scheduled)
             for forward in step:
                 pipeline.collect(forward.token_ids, forward.output)
-            results |= pipeline.finish()
-        return list(results.values())
+            pieces = pipeline.finish()
+            for chunk in (forward.chunk for forward in step if forward.chunk.positions):
+                results[int(chunk.req_id)].write(chunk.positions, pieces[chunk.req_id])
+        return [result.read() for result in results]
 
     return run

@@ -16,11 +16,11 @@ import torch
 from methods import Method, Workload
 from tables import plot, show
 
-from vllm_gaudi_logprobs import reductions
-from vllm_gaudi_logprobs.device import Execution
-from vllm_gaudi_logprobs.plugin.bridge import hpu_execution
-from vllm_gaudi_logprobs.scorer import Head
-from vllm_gaudi_logprobs.shapes import Shapes
+from vllm_gaudi_logprobs.hpu import hpu_execution
+from vllm_gaudi_logprobs.scoring import reductions
+from vllm_gaudi_logprobs.scoring.device import Execution
+from vllm_gaudi_logprobs.scoring.scorer import Head
+from vllm_gaudi_logprobs.scoring.shapes import Shapes
 
 KS = (1, 20)
 ROWS = 512
@@ -44,7 +44,7 @@ class Bench:
         self.fused = reductions.compiled_fused(backend) if backend else reductions.fused
 
     def head_of(self, project: Callable) -> Head:
-        return Head(lambda hidden, mask: project(hidden), len(self.weight), len(self.weight))
+        return Head(lambda hidden, mask: project(hidden), len(self.weight))
 
     def work(self, lengths: list[int], k: int) -> Workload:
         return Workload(lengths, k, self.weight, self.tokens)
@@ -93,7 +93,7 @@ class Bench:
         logits = self.head.project(work.steps[0][0].output[0], None)
         for name in (STOCK, FUSED):
             parts = [logits] if name == STOCK else [part.clone() for part in logits.split(ROWS)]
-            self.execution.mark_step()
+            self.execution.settle()
             supply = itertools.cycle(parts)
             head = self.head_of(lambda hidden, supply=supply: next(supply))
             run = functools.partial(entries[name], work, head)
@@ -116,7 +116,7 @@ class Bench:
                 rows.append(len(hidden))
                 return torch.nn.functional.linear(hidden, small)
 
-            head = Head(project, len(small), len(small))
+            head = Head(project, len(small))
             for length in range(20, 1020, 25):
                 run(Workload([length], 20, small, self.tokens), head)
             shapes = len(set(rows))
@@ -126,7 +126,7 @@ class Bench:
             found[name] = {"shapes": shapes, "bytes_sent": shard_bytes}
             if name == FUSED:
                 group = measure.CountingGroup()
-                shard = Head(project, 2 * len(small), len(small), group)
+                shard = Head(project, 2 * len(small), group, len(small))
                 run(Workload([self.tokens + 1], 20, small, self.tokens), shard)
                 found[name]["bytes_sent"] = group.sent
         return found

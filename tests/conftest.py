@@ -13,7 +13,8 @@ os.environ["VLLM_NO_USAGE_STATS"] = "1"
 def forget_what_was_logged():
     from vllm_gaudi_logprobs import log
 
-    log._kinds.clear()
+    yield
+    log.flush()
 
 
 @pytest.fixture

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .log import logger
-from .shapes import ROW_STEP
+from .scoring.shapes import ROW_STEP
 
 ROWS = "VLLM_HPU_PROMPT_LOGPROBS_ROWS"
 MAX_HOST_MB = "VLLM_HPU_PROMPT_LOGPROBS_MAX_HOST_MB"
 SCORER = "VLLM_HPU_PROMPT_LOGPROBS_SCORER"
-NAMES = (ROWS, MAX_HOST_MB, SCORER)
+MAX_ENTRIES = "VLLM_HPU_PROMPT_LOGPROBS_MAX_ENTRIES"
+CACHE_MB = "VLLM_HPU_PROMPT_LOGPROBS_CACHE_MB"
+NAMES = (ROWS, MAX_HOST_MB, SCORER, MAX_ENTRIES, CACHE_MB)  # in the order of `Settings`
 
 
 class SettingsError(ValueError):
@@ -23,6 +25,8 @@ class Settings:
     rows: int = 512
     max_host_mb: int = 16384
     scorer: str = "auto"
+    max_entries: int = 4_194_304
+    cache_mb: int = 1024
 
 
 @functools.cache
@@ -31,18 +35,25 @@ def load() -> Settings:
 
 
 def parse(environ: Mapping[str, str]) -> Settings:
-    asked = _positive_integer(environ, ROWS, Settings.rows)
+    asked = _integer(environ, ROWS, Settings.rows)
     rows = max(ROW_STEP, asked // ROW_STEP * ROW_STEP)
     if rows != asked:
         logger.warning("%s=%d is not a multiple of %d; using %d.", ROWS, asked, ROW_STEP, rows)
     scorer = environ.get(SCORER, "").strip().lower() or Settings.scorer
     if scorer not in ("auto", "plain", "stock"):
         raise SettingsError(f"{SCORER} must be auto, plain or stock, not {environ[SCORER]!r}.")
-    return Settings(rows, _positive_integer(environ, MAX_HOST_MB, Settings.max_host_mb), scorer)
+    return Settings(
+        rows,
+        _integer(environ, MAX_HOST_MB, Settings.max_host_mb),
+        scorer,
+        _integer(environ, MAX_ENTRIES, Settings.max_entries),
+        _integer(environ, CACHE_MB, Settings.cache_mb, least=0),
+    )
 
 
-def _positive_integer(environ: Mapping[str, str], name: str, default: int) -> int:
+def _integer(environ: Mapping[str, str], name: str, default: int, least: int = 1) -> int:
     text = environ.get(name, "").strip() or str(default)
-    if not (text.isascii() and text.isdigit() and int(text) > 0):
-        raise SettingsError(f"{name} must be a positive integer, not {environ[name]!r}.")
+    if not (text.isascii() and text.isdigit() and int(text) >= least):
+        kind = "a positive integer" if least else "0 or a positive integer"
+        raise SettingsError(f"{name} must be {kind}, not {environ[name]!r}.")
     return int(text)

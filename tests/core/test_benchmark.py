@@ -4,10 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from vllm_gaudi_logprobs.accumulator import Result
+from vllm_gaudi_logprobs.scoring.rows import Rows
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "scoring.py"
 
@@ -33,8 +34,8 @@ def test_the_benchmark_runs_and_its_counts_hold(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_its_check_of_agreement_notices_wrong_top_ids(dtype):
     check = runpy.run_path(str(SCRIPT.with_name("measure.py")))["check_agreement"]
-    right = Result(torch.arange(20).view(10, 2), torch.zeros(10, 2), torch.ones(10))
+    right = Rows(np.arange(20).reshape(10, 2), np.zeros((10, 2)), np.ones((10, 1)), None, None)
     check("right", [right], [right], dtype)
-    wrong = right._replace(token_ids=right.token_ids + torch.tensor([0, 7]))
+    wrong = right._replace(token_ids=right.token_ids + np.array([0, 7]))
     with pytest.raises(SystemExit, match="wrong does not agree"):
         check("wrong", [wrong], [right], dtype)

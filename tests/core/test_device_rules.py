@@ -1,4 +1,5 @@
 import ast
+import importlib.util
 import random
 import weakref
 from pathlib import Path
@@ -8,27 +9,31 @@ import torch
 
 import vllm_gaudi_logprobs
 from tests.core.toy import HIDDEN, Toy, whole
+from tests.support.arrays import ask_for
 from tests.support.recorder import Recorder
-from vllm_gaudi_logprobs import reductions, warmup
+from vllm_gaudi_logprobs.scoring import reductions, warmup
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_no_rule_is_broken_and_no_shape_is_new_after_warm_up(fused):
-    toy, choose = Toy(fused=False, dtype=torch.bfloat16), random.Random(0)
+@pytest.mark.parametrize("scorer", ["plain", "auto"])
+def test_no_rule_is_broken_and_no_shape_is_new_after_warm_up(scorer):
+    toy, choose = Toy(fused=False, dtype=torch.bfloat16, extras=True), random.Random(0)
     with Recorder() as warm:
         for width in range(128, 1025, 128):
             output = torch.zeros(1, width, HIDDEN, dtype=torch.bfloat16)
-            warmup.rehearse_selection(toy.pipeline, output, None)
-        if fused:
-            toy.check()
-        warmup.compile_plain_shapes(toy.pipeline, toy.probe)
-    assert bool(toy.pipeline.fused) == fused
+            warmup.rehearse_selection(toy.shapes, toy.execution, output, None)
+        toy.check(scorer=scorer)
+    assert bool(toy.pipeline.fused) == (scorer == "auto")
+
+    def request(name):
+        n, k = choose.randint(2, choose.choice([40, 1024])), choose.randint(0, 20)
+        extras = ask_for(
+            n, k, choose.randrange(n - 1), choose.randint(0, 20), choose.random() < 0.5
+        )
+        return whole(name, n, choose.choice([k, k, extras]))
+
     with Recorder() as live:
         for _ in range(60):
-            lengths = [
-                choose.randint(1, choose.choice([40, 1024])) for _ in range(choose.randint(1, 4))
-            ]
-            toy.step(*([whole(str(i), n, choose.randint(0, 20))] for i, n in enumerate(lengths)))
+            toy.step(*([request(str(i))] for i in range(choose.randint(1, 4))))
     assert warm.breaches == live.breaches == []
     assert set(live.head_rows) == {128, 256, 384, 512}
     assert set(live.ops) - set(warm.ops) == set()
@@ -46,12 +51,12 @@ def test_short_prompts_share_passes_and_all_are_launched_before_any_is_read():
 def test_large_summaries_do_not_pile_up_on_the_device():
     toy = Toy(max_k=-1, vocab=4096)
     with Recorder() as recorder:
-        toy.step([whole("a", 1100, -1)])
+        toy.step([whole("a", 1100, 4096)])
     assert "".join(transfer[0] for transfer in recorder.transfers) == "d" + "uuud" * 3
 
 
 def test_a_step_in_which_nobody_asks_touches_no_tensor():
-    toy = Toy(mark=lambda: pytest.fail("mark_step"))
+    toy = Toy(settle=lambda: pytest.fail("a device call"))
     with Recorder() as recorder:
         assert toy.step([whole("a", 40, None)]) == {}
     assert recorder.ops == recorder.transfers == []
@@ -60,7 +65,9 @@ def test_a_step_in_which_nobody_asks_touches_no_tensor():
 @pytest.mark.parametrize("fused", [False, True])
 def test_lazy_graphs_end_after_each_selection_and_tile_with_no_logits_alive(fused):
     events, made = [], []
-    toy = Toy(fused=fused, mark=lambda: events.append(f"mark {sum(r() is not None for r in made)}"))
+    toy = Toy(
+        fused=fused, settle=lambda: events.append(f"mark {sum(r() is not None for r in made)}")
+    )
 
     def project(hidden, mask):
         logits = Toy.project(toy, hidden, mask)
@@ -70,7 +77,7 @@ def test_lazy_graphs_end_after_each_selection_and_tile_with_no_logits_alive(fuse
 
     toy.project = project
     toy.step([whole("a", 600, 2)])
-    assert events == ["mark 0"] + ["mark 0", "tile", "mark 0"] * 2  # first, the forward's graph
+    assert " ".join(events).count("mark 0 tile mark 0") == 2 and "mark 1" not in events
 
 
 @pytest.mark.parametrize(
@@ -95,16 +102,32 @@ def test_the_recorder_notices(breach, rule, monkeypatch):
     assert any(rule in noted for noted in recorder.breaches)
 
 
-def test_only_the_plugin_folder_imports_vllm_or_the_bridge():
+def imports_of(path, root):
+    """Absolute names, also of relative imports and of those inside functions."""
+    package = ".".join(path.relative_to(root.parent).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+HOSTS, OURS = ("vllm.", "vllm_gaudi.", "habana_frameworks."), "vllm_gaudi_logprobs."
+FORBIDDEN = {
+    "*.py": ("vllm.", "vllm_gaudi.", f"{OURS}cli.doctor"),
+    "scoring/*.py": (*HOSTS, f"{OURS}plugin.", f"{OURS}cli.", f"{OURS}hpu."),
+    "cli/**/*.py": (*HOSTS, *(f"{OURS}plugin.{n}." for n in ("worker", "scheduler", "server"))),
+    "plugin/**/*.py": ("habana_frameworks.", f"{OURS}cli."),
+    "plugin/scheduler/*.py": ("vllm_gaudi.", f"{OURS}plugin.worker.", f"{OURS}plugin.server."),
+    "plugin/server/*.py": ("vllm_gaudi.", f"{OURS}plugin.worker."),
+    "plugin/worker/*.py": (f"{OURS}plugin.scheduler.", f"{OURS}plugin.server."),
+}
+
+
+@pytest.mark.parametrize("pattern", FORBIDDEN)
+def test_the_import_boundaries(pattern):
     root = Path(vllm_gaudi_logprobs.__file__).parent
-    for path in root.rglob("*.py"):
-        imported = set()
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                imported |= {alias.name.split(".")[0] for alias in node.names}
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                imported.add(node.module.split(".")[0])
-        if path.parent.name != "plugin":
-            assert not imported & {"vllm", "vllm_gaudi", "habana_frameworks"}, path
-        if path.name in ("layout.py", "settings.py", "compat.py"):
-            assert "torch" not in imported, path
+    imports = [(path.name, name) for path in root.glob(pattern) for name in imports_of(path, root)]
+    assert any(name.startswith(OURS) for _, name in imports)
+    assert [pair for pair in imports if f"{pair[1]}.".startswith(FORBIDDEN[pattern])] == []

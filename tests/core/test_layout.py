@@ -1,9 +1,19 @@
 import pytest
 
-from vllm_gaudi_logprobs.layout import Chunk, Layout, LayoutError, Span, resolve
+from vllm_gaudi_logprobs.scoring.ask import Ask
+from vllm_gaudi_logprobs.scoring.layout import Chunk, Layout, LayoutError, resolve
 
-CHUNKS = {"a": Chunk("a", [10, 11, 12], 1, 0, 3), "c": Chunk("c", [30, 31, 32, 33, 34], 0, 1, 2)}
+CHUNKS = {
+    "a": Chunk("a", [10, 11, 12], Ask(1), 0, 3),
+    "c": Chunk("c", [30, 31, 32, 33, 34], Ask(), 1, 2),
+}
 SCHEDULED = {"a": 3, "b": 1, "c": 2}
+
+
+def lay_out(tokens, merged):
+    layout = resolve(CHUNKS, "abc", SCHEDULED, (len(tokens), len(tokens[0])), merged)
+    layout.check_tokens(tokens)
+    return [(s.chunk.req_id, s.slot, s.row, s.positions.start, s.targets) for s in layout.spans]
 
 
 @pytest.mark.parametrize(
@@ -14,8 +24,7 @@ SCHEDULED = {"a": 3, "b": 1, "c": 2}
     ],
 )
 def test_rows_are_found_past_a_request_that_does_not_ask(tokens, merged, row):
-    layout = resolve(CHUNKS, "abc", SCHEDULED, tokens, merged)
-    assert layout.spans == [Span("a", 1, 0, 0, 0, [11, 12]), Span("c", 0, 2, row, 1, [32, 33])]
+    assert lay_out(tokens, merged) == [("a", 0, 0, 0, [11, 12]), ("c", 2, row, 1, [32, 33])]
 
 
 @pytest.mark.parametrize(
@@ -28,26 +37,25 @@ def test_rows_are_found_past_a_request_that_does_not_ask(tokens, merged, row):
     ],
 )
 def test_another_layout_is_noticed(tokens, merged):
-    with pytest.raises(LayoutError, match="not at row"):
-        resolve(CHUNKS, "abc", SCHEDULED, tokens, merged)
+    with pytest.raises(LayoutError, match=r"not at row|do not fit"):
+        lay_out(tokens, merged)
 
 
 @pytest.mark.parametrize("shape", [(128, 2, 8), (2, 8), (2, 64, 8), (1, 2, 128, 8), ()])
 def test_another_output_shape_is_noticed(shape):
     with pytest.raises(LayoutError, match="2 x 128 tokens gave"):
-        Layout(2, 128, []).check(shape)
+        Layout(2, 128, []).check_output(shape)
 
 
 @pytest.mark.parametrize(
-    ("start", "length", "skip", "positions", "is_last"),
+    ("start", "length", "skip", "positions"),
     [
-        (0, 4, 0, [0, 1, 2, 3], False),  # every row, but no token yet
-        (4, 1, 0, [], True),
-        (0, 5, 2, [2, 3], True),
-        (0, 2, 3, [], False),
-        (3, 4, 0, [3], True),  # followed by draft tokens
+        (0, 4, 0, [0, 1, 2, 3]),
+        (4, 1, 0, []),
+        (0, 5, 2, [2, 3]),
+        (0, 2, 3, []),
+        (3, 4, 0, [3]),  # followed by draft tokens
     ],
 )
-def test_a_chunk_of_a_five_token_prompt(start, length, skip, positions, is_last):
-    chunk = Chunk("a", [1, 2, 3, 4, 5], 0, start, length, skip)
-    assert (list(chunk.positions), chunk.is_last) == (positions, is_last)
+def test_a_chunk_of_a_five_token_prompt(start, length, skip, positions):
+    assert list(Chunk("a", [1, 2, 3, 4, 5], Ask(0, skip), start, length).positions) == positions

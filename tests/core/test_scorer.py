@@ -3,38 +3,51 @@
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.support.groups import ThreadGroup
-from vllm_gaudi_logprobs import reductions
-from vllm_gaudi_logprobs.device import Execution
-from vllm_gaudi_logprobs.layout import Span
-from vllm_gaudi_logprobs.scorer import Head, Scorer
-from vllm_gaudi_logprobs.tiles import Tile
+from vllm_gaudi_logprobs.scoring import reductions
+from vllm_gaudi_logprobs.scoring.ask import Ask
+from vllm_gaudi_logprobs.scoring.device import Execution
+from vllm_gaudi_logprobs.scoring.layout import Chunk, Span
+from vllm_gaudi_logprobs.scoring.scorer import Head, Scorer
+from vllm_gaudi_logprobs.scoring.shapes import Columns
+from vllm_gaudi_logprobs.scoring.tiles import Inputs, Tile
 
 ROWS = 16
 
 
-def score(logits, targets, k, reduce=reductions.fused, shards=1, raw=False, project=None):
+def score(
+    logits, targets, k, reduce=reductions.fused, shards=1, raw=False, project=None, chosen=None
+):
     """The logits stand in for the hidden states, and each rank's head cuts its shard from them."""
     vocab = logits.shape[1]
     size = vocab if shards == 1 else -(-vocab // (8 * shards)) * 8
-    tile = Tile([Span("a", k, 0, 0, 0, targets)], logits, None, k)
+    chunk = Chunk("a", [0, *targets], Ask(k, chosen=chosen), 0, ROWS)
+    columns = Columns(k, chosen is not None)
+    tile = Tile([Span(chunk, range(ROWS), 0, 0)], Inputs(logits, None), ROWS, columns)
     posted, barrier = [None] * shards, threading.Barrier(shards)
 
     def run(rank):
         def cut(hidden, mask):
             return (project(rank, hidden) if project else hidden)[:, rank * size :][:, :size]
 
-        head = Head(cut, vocab, size, ThreadGroup(rank, posted, barrier))
+        head = Head(cut, vocab, ThreadGroup(rank, posted, barrier), size if shards > 1 else None)
         scorer = Scorer(head, reduce, Execution())
-        return scorer.read(scorer.launch(tile), targets, raw)
+        summaries = scorer.launch(tile)
+        return None if summaries is None else scorer.read(tile, summaries, raw)
 
     with ThreadPoolExecutor(shards) as pool:
-        pool.map(run, range(1, shards))
-        return run(0)
+        rows, *others = pool.map(run, range(shards))
+    assert all((other is None) == (rows is None) for other in others)
+    if rows is None:
+        return None
+    ids, scores, ranks, chosen, entropy = map(torch.from_numpy, rows)
+    parts = {"target": scores[:, 0], "top": scores[:, 1:], "top_ids": ids[:, 1:]}
+    return SimpleNamespace(**parts, rank=ranks[:, 0], chosen=chosen, entropy=entropy)
 
 
 def logits_of(kind, vocab, dtype):
@@ -87,6 +100,38 @@ def test_fused_is_as_exact_as_plain(shards, vocab, kind, dtype):
         assert_exact(score(logits, targets, k, shards=shards), logits, targets, k)
 
 
+def assert_exact_extras(logits, targets, raw=False, **options):
+    chosen = torch.randint(logits.shape[1], (ROWS, 8), generator=torch.Generator().manual_seed(0))
+    chosen[:, 0], chosen[::2, 5:] = torch.tensor(targets), -1
+    scores = score(logits, targets, 8, chosen=chosen.int().numpy(), raw=raw, **options)
+    exact = logits.double() if raw else logits.double().log_softmax(-1)
+    expected = exact.gather(1, chosen.clamp(min=0)).where(chosen >= 0, -math.inf)
+    torch.testing.assert_close(scores.chosen.double(), expected, atol=1e-3, rtol=0)
+    entropy = torch.special.entr(logits.double().softmax(-1)).sum(-1, keepdim=True)
+    torch.testing.assert_close(scores.entropy.double(), entropy, atol=1e-4, rtol=0)
+    assert torch.equal(scores.chosen[:, 0], scores.target)
+    without = score(logits, targets, 8, raw=raw, **options)
+    for name in ("target", "rank", "top", "top_ids"):
+        assert torch.equal(getattr(scores, name), getattr(without, name))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["normal", "offset", "peaked", "masked", "ties"])
+@pytest.mark.parametrize("vocab", [97, 1021, 50257])
+def test_entropy_and_chosen_ids_are_exact_and_change_nothing_else(vocab, kind, dtype):
+    logits, targets = logits_of(kind, vocab, dtype)
+    assert_exact_extras(logits, targets, reduce=reductions.plain)
+    assert_exact_extras(logits, targets)
+    assert_exact_extras(logits, targets, shards=3)
+    assert_exact_extras(logits, targets, shards=2, raw=True)
+
+
+def test_so_are_they_under_inductor():
+    reduce = reductions.compiled_fused("inductor")
+    for kind in ("normal", "masked"):
+        assert_exact_extras(*logits_of(kind, 50257, torch.float32), reduce=reduce)
+
+
 @pytest.mark.parametrize("k", [1, 20])
 def test_so_is_what_inductor_makes_of_it(k):
     reduce = reductions.compiled_fused("inductor")
@@ -122,7 +167,7 @@ def test_one_bad_logit_spoils_its_row_alone(reduce, shards, poison, raw):
     logits, targets = logits_of("normal", 1021, torch.float32)
     logits[5, 700] = poison
     scores = score(logits, targets, 0, reduce, shards, raw)
-    assert scores.target.isnan().nonzero().flatten().tolist() == [5]
+    assert (scores.rank == 0).nonzero().flatten().tolist() == [5]
 
 
 @pytest.mark.parametrize("reduce", [reductions.plain, reductions.fused])
@@ -133,15 +178,15 @@ def test_nan_is_found_on_a_device_whose_max_skips_it(reduce, monkeypatch):
     )
     logits, targets = logits_of("normal", 1021, torch.float32)
     logits[5, 700] = math.nan
-    assert score(logits, targets, 0, reduce, raw=True).target[5].isnan()
+    assert score(logits, targets, 0, reduce, raw=True).rank[5] == 0
 
 
-def test_a_rank_that_raises_still_joins_its_collectives(logged):
+def test_a_rank_that_raises_makes_all_give_the_tile_up(logged):
     def project(rank, logits):
         if rank == 1:
             raise RuntimeError("out of device memory")
         return logits
 
     logits, targets = logits_of("normal", 1021, torch.float32)
-    assert score(logits, targets, 8, shards=2, project=project).target.isnan().all()
+    assert score(logits, targets, 8, shards=2, project=project) is None
     assert "out of device memory" in logged.text

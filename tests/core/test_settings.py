@@ -1,12 +1,23 @@
 import pytest
 
-from vllm_gaudi_logprobs.settings import MAX_HOST_MB, ROWS, SCORER, Settings, SettingsError, parse
-from vllm_gaudi_logprobs.shapes import Shapes
+from vllm_gaudi_logprobs.scoring.shapes import Shapes
+from vllm_gaudi_logprobs.settings import (
+    CACHE_MB,
+    MAX_ENTRIES,
+    MAX_HOST_MB,
+    ROWS,
+    SCORER,
+    Settings,
+    SettingsError,
+    parse,
+)
 
 
 def test_unset_and_empty_mean_the_defaults():
     assert (
-        parse({}) == parse({ROWS: "", MAX_HOST_MB: " ", SCORER: ""}) == Settings(512, 16384, "auto")
+        parse({})
+        == parse({ROWS: "", MAX_HOST_MB: " ", SCORER: ""})
+        == Settings(512, 16384, "auto", 4194304, 1024)
     )
 
 
@@ -20,11 +31,17 @@ def test_rows_are_rounded_down_with_a_warning(asked, used, logged):
     assert f"{ROWS}={asked} is not a multiple of 128; using {used}" in logged.text
 
 
-@pytest.mark.parametrize("name", [ROWS, MAX_HOST_MB])
+@pytest.mark.parametrize("name", [ROWS, MAX_HOST_MB, MAX_ENTRIES])
 @pytest.mark.parametrize("value", ["0", "-128", "1.5", "512MB", "1e3", "²", "auto"])
 def test_a_bad_number_names_the_variable(name, value):
     with pytest.raises(SettingsError, match=f"{name} must be a positive integer, not '{value}'"):
         parse({name: value})
+
+
+def test_the_cache_may_be_of_no_size():
+    assert parse({CACHE_MB: "0"}).cache_mb == 0
+    with pytest.raises(SettingsError, match=f"{CACHE_MB} must be 0 or a positive integer"):
+        parse({CACHE_MB: "-1"})
 
 
 def test_a_bad_scorer_lists_the_choices():
@@ -42,3 +59,8 @@ def test_rows_are_lowered_to_keep_tensors_under_2_gib(max_k, rows):
 )
 def test_k_takes_a_few_values(max_k, sizes):
     assert Shapes.fit(512, max_k, 300).k_sizes == sizes
+
+
+@pytest.mark.parametrize(("max_k", "count"), [(0, 2), (20, 7), (100, 9)])
+def test_the_extras_at_most_double_the_shapes(max_k, count):
+    assert len(Shapes.fit(512, max_k, 300, extras=True).column_sets) == count

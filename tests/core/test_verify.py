@@ -8,9 +8,9 @@ import torch
 
 from tests.core.fake_server import FakeServer
 from tests.support.models import Checkpoint
-from vllm_gaudi_logprobs import reductions
 from vllm_gaudi_logprobs.cli import local, main, text
 from vllm_gaudi_logprobs.cli.verdict import BF16_TOLERANCE, TOP, judge
+from vllm_gaudi_logprobs.scoring import reductions
 
 
 @pytest.fixture
@@ -62,8 +62,8 @@ def test_without_a_server(verify, head, tmp_path):
 
 def test_without_a_server_a_wrong_row_is_found(verify, llama, monkeypatch):
     def off_in_row_9(reduce):
-        return lambda logits, target, k: reduce(
-            logits, target - (torch.arange(len(target)) == 9)[:, None] * 1.0, k
+        return lambda logits, target, *rest: reduce(
+            logits, target - (torch.arange(len(target)) == 9)[:, None] * 1.0, *rest
         )
 
     for name in ("plain", "fused"):

@@ -3,12 +3,15 @@
 import torch
 
 from tests.support.models import prompt_of
-from vllm_gaudi_logprobs import reductions, warmup
-from vllm_gaudi_logprobs.device import Alone, Execution
-from vllm_gaudi_logprobs.layout import Chunk
-from vllm_gaudi_logprobs.pipeline import Pipeline
-from vllm_gaudi_logprobs.scorer import Head, Scorer
-from vllm_gaudi_logprobs.shapes import Shapes
+from vllm_gaudi_logprobs.scoring import factory, reductions, warmup
+from vllm_gaudi_logprobs.scoring.accumulator import Accumulator
+from vllm_gaudi_logprobs.scoring.ask import Ask
+from vllm_gaudi_logprobs.scoring.device import Alone, Execution
+from vllm_gaudi_logprobs.scoring.layout import Chunk
+from vllm_gaudi_logprobs.scoring.pipeline import Pipeline
+from vllm_gaudi_logprobs.scoring.scorer import Head, Scorer
+from vllm_gaudi_logprobs.scoring.shapes import Shapes
+from vllm_gaudi_logprobs.settings import Settings
 
 HIDDEN = 16
 
@@ -22,37 +25,44 @@ class Toy:
         max_k=20,
         vocab=1000,
         dtype=torch.float32,
-        mark=None,
+        settle=lambda: None,
+        extras=False,
+        ranks=None,
+        shard_size=None,
         **options,
     ):
         random = torch.Generator().manual_seed(0)
         self.weight = (torch.randn(vocab, HIDDEN, generator=random) / 2).to(dtype)
         self.tokens, self.places = torch.randn(2, 4096, HIDDEN, generator=random).to(dtype) * 0.7
-        self.head = Head(lambda hidden, mask: self.project(hidden, mask), vocab, vocab)
-        execution = Execution(mark) if mark else Execution()
-        plain = Scorer(self.head, reductions.plain, execution)
-        self.pipeline = Pipeline(plain, Shapes.fit(rows, max_k, vocab), **options)
-        if fused:
-            self.pipeline.fused = Scorer(self.head, reductions.fused, execution)
+        self.head = Head(lambda *inputs: self.project(*inputs), vocab, ranks or Alone(), shard_size)
+        self.execution, self.shapes = Execution(settle), Shapes.fit(rows, max_k, vocab, extras)
+        plain = Scorer(self.head, reductions.plain, self.execution)
+        scorer = Scorer(self.head, reductions.fused, self.execution)
+        columns = [columns for columns in self.shapes.column_sets if fused and columns.k <= 2048]
+        self.pipeline = Pipeline(plain, dict.fromkeys(columns, scorer), self.shapes, **options)
+        self.accumulators, self._max_host_mb = {}, options.get("max_host_mb", 100)
         self.probe = warmup.Probe(HIDDEN, dtype, torch.device("cpu"))
 
     def project(self, hidden, lora_mask):
-        return torch.nn.functional.linear(hidden, self.weight)
+        own = self.head.own
+        return torch.nn.functional.linear(hidden, self.weight[own.start : own.stop])
 
-    def check(self, every_shape=True):
-        warmup.adopt_fused(self.pipeline, self.head, self.probe, Alone(), every_shape)
+    def check(self, every_shape=True, scorer="auto"):
+        """Replaces the pipeline with one from the factory."""
+        parts = (self.head, self.shapes, self.execution, Settings(scorer=scorer), self.probe)
+        self.pipeline = factory.build(*parts, every_shape=every_shape)
 
     def hidden(self, prompt):
         return self.tokens[prompt] + self.places[: len(prompt)]
 
     def reference(self, prompt, raw_logits=False):
-        logits = self.project(self.hidden(prompt)[:-1], None).float()
+        logits = torch.nn.functional.linear(self.hidden(prompt)[:-1], self.weight).float()
         return logits if raw_logits else logits.log_softmax(-1)
 
     def step(self, *forwards, merged=False, flat=False, spoil=None, lora_masks=None):
         """Each forward is a list of chunks. `spoil` may change a forward's output."""
         chunks = [chunk for forward in forwards for chunk in forward]
-        self.pipeline.begin(chunk for chunk in chunks if chunk.k is not None)
+        self.pipeline.begin(chunk for chunk in chunks if chunk.ask)
         padded = [self._pad(forward, merged) for forward in forwards]
         ids = [[chunk.req_id for chunk in forward] for forward in forwards]
         scheduled = {chunk.req_id: chunk.length for chunk in chunks}
@@ -62,7 +72,19 @@ class Toy:
             mask = lora_masks[number] if lora_masks else None
             self.pipeline.collect(tokens, spoil(number, output) if spoil else output, mask)
             output.fill_(torch.nan)  # as the next graph replay would
-        return self.pipeline.finish()
+        return self.finish(chunk for chunk in chunks if chunk.ask)
+
+    def finish(self, chunks):
+        """Rows or a failure for each prompt that ends in this step."""
+        pieces, results = self.pipeline.finish(), {}
+        for chunk in chunks:
+            new = Accumulator(chunk.prompt, chunk.ask, self._max_host_mb)
+            accumulator = self.accumulators.setdefault(chunk.req_id, new)
+            if chunk.req_id in pieces:
+                accumulator.write(chunk.positions, pieces[chunk.req_id])
+            if chunk.start + chunk.length >= len(chunk.prompt):
+                results[chunk.req_id] = self.accumulators.pop(chunk.req_id).read()
+        return results
 
     def _pad(self, forward, merged):
         cuts = [(c, slice(c.start, c.start + c.length)) for c in forward]
@@ -77,5 +99,7 @@ class Toy:
         return tokens, output
 
 
-def whole(req_id, length, k):
-    return Chunk(req_id, prompt_of(length, req_id), k, 0, length)
+def whole(req_id, length, ask):
+    """`ask` is an `Ask`, a k, or None."""
+    ask = Ask(ask) if isinstance(ask, int) else ask
+    return Chunk(req_id, prompt_of(length, req_id), ask, 0, length)

@@ -1,3 +1,4 @@
+import importlib
 import os
 import shutil
 import sys
@@ -6,13 +7,23 @@ from pathlib import Path
 import pytest
 from vllm import envs
 from vllm.platforms import current_platform
-from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine.input_processor import InputProcessor
 
 import vllm_gaudi_logprobs
 from vllm_gaudi_logprobs import settings
-from vllm_gaudi_logprobs.device import Alone, Execution
-from vllm_gaudi_logprobs.plugin import install, startup
+from vllm_gaudi_logprobs.plugin import install, seams
+from vllm_gaudi_logprobs.plugin.worker import startup
+from vllm_gaudi_logprobs.scoring.device import Alone, Execution
+
+PATCHED = {
+    (
+        seams.SCHEDULER,
+        "Scheduler",
+    ): "__init__ add_request schedule update_from_output _preempt_request",
+    (seams.INPUT_PROCESSOR, "InputProcessor"): "process_inputs",
+    (seams.ASYNC_LLM, "AsyncLLM"): "__init__ generate",
+    (seams.COMPLETIONS, "OpenAIServingCompletion"): "_create_completion_logprobs",
+    (seams.ROUTERS, None): "register_vllm_serve_api_routers",
+}
 
 
 @pytest.fixture
@@ -22,14 +33,12 @@ def double(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "double")
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     monkeypatch.setattr(envs, "environment_variables", dict(envs.environment_variables))
-    for owner, name in [
-        (Scheduler, "add_request"),
-        (Scheduler, "update_from_output"),
-        (InputProcessor, "process_inputs"),
-        (type(current_platform), "validate_request"),
-    ]:
-        monkeypatch.setattr(owner, name, getattr(owner, name))
-    monkeypatch.setattr(startup, "get_tp_group", Alone)
+    for (module, owner), names in PATCHED.items():
+        module = importlib.import_module(module)
+        owner = getattr(module, owner) if owner else module
+        for name in names.split():
+            monkeypatch.setattr(owner, name, getattr(owner, name))
+    monkeypatch.setattr(startup, "tensor_parallel_ranks", Alone)
     monkeypatch.setattr(startup, "hpu_execution", lambda may_compile: Execution())
     for name in os.environ.keys() & settings.NAMES:
         monkeypatch.delenv(name)

@@ -20,6 +20,9 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from vllm.v1.structured_output import StructuredOutputManager
 
+from tests.support.arrays import sampling_options
+from vllm_gaudi_logprobs.plugin.scheduler.jobs import jobs
+
 BLOCK = 16
 
 
@@ -56,24 +59,28 @@ class Loop:
         )
         cache = kv.KVCacheConfig(blocks, [], [_full_attention()])
         self.scheduler = config.scheduler_config.get_scheduler_cls()(config, cache, grammars, BLOCK)
-        self.runner = hpu_worker.start_runner(config, checkpoint.model, merged)
+        self.runner = hpu_worker.HPUWorker(config, checkpoint.model, merged).model_runner
         self._outputs = OutputProcessor(self._inputs.tokenizer, **_no_stats())
         self._in_flight, self._depth = collections.deque(), 2 if is_async else 1
         self.sent = collections.defaultdict(list)  # what the engine core sent for each request
         self.done = {}  # what each client got
+        self.computed = 0  # tokens
+        self._others = len(jobs)  # of loops that were left unfinished
 
-    def add(self, req_id, prompt, k, max_tokens=2, **options):
+    def add(self, req_id, prompt, k, max_tokens=2, priority=0, salt=None, lora=None, **options):
+        """`k` may be an `Ask`, which is then sent as the array route sends it."""
         params = SamplingParams(
-            prompt_logprobs=k,
-            max_tokens=max_tokens,
+            **{"max_tokens": max_tokens} | sampling_options(k),
             output_kind=RequestOutputKind.FINAL_ONLY,
             **options,
         )
         inputs = {"type": "token", "prompt_token_ids": list(prompt)}
         request = self._inputs.process_inputs(req_id, inputs, params, supported_tasks=("generate",))
-        request.external_req_id = req_id
+        request.external_req_id, request.priority = req_id, priority
+        request.cache_salt, request.lora_request = salt, lora
         self.sent.pop(req_id, None)
         self._outputs.add_request(request, None)
+        request = MsgpackDecoder(type(request)).decode(MsgpackEncoder().encode(request))
         hasher = get_request_block_hasher(BLOCK, sha256)
         self.scheduler.add_request(Request.from_engine_core_request(request, hasher))
 
@@ -81,10 +88,21 @@ class Loop:
         self._outputs.abort_requests([req_id], internal=True)
         self.scheduler.finish_requests(req_id, RequestStatus.FINISHED_ABORTED)
 
+    def reset(self):
+        """Preempts what is running, and discards any token in flight."""
+        assert self.scheduler.reset_prefix_cache(reset_running_requests=True)
+        for req_id, state in self.runner.requests.items():
+            if self._depth > 1 and (request := self.scheduler.requests.get(req_id)):
+                is_kept = not _discards(request)
+                state.output_token_ids = (
+                    state.output_token_ids if is_kept else list(request.output_token_ids)
+                )
+
     def step(self):
         """With async scheduling, a step is scheduled before the one before it is accounted for."""
         if self.scheduler.has_requests():
             step = self.scheduler.schedule()
+            self.computed += step.total_num_scheduled_tokens
             output = self.runner.step(pickle.loads(pickle.dumps(step)))
             self._in_flight.append((step, pickle.loads(pickle.dumps(output))))
             if len(self._in_flight) < self._depth:
@@ -98,7 +116,7 @@ class Loop:
     def run(self):
         for _ in range(5000):
             if not (self.scheduler.has_requests() or self._in_flight):
-                assert len(self.runner._pipeline.accumulator) == 0, "a buffer outlived its request"
+                assert len(jobs) <= self._others, "a buffer outlived its request"
                 return self.done
             self.step()
         raise AssertionError("the requests never finished")
@@ -108,6 +126,11 @@ class Loop:
             self.sent[output.request_id].append(output)
         for output in self._outputs.process_outputs(batch.outputs).request_outputs:
             self.done[output.request_id] = output
+
+
+def _discards(request):
+    stale = getattr(request, "num_stale_output_tokens", 0) and request.drop_stale_output
+    return stale or getattr(request, "async_tokens_to_discard", 0)
 
 
 def _no_stats():

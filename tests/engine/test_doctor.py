@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import vllm
 
 from vllm_gaudi_logprobs import settings
 
@@ -26,6 +27,7 @@ def doctor(double):
     (metadata / "METADATA").write_text("Name: vllm_gaudi\nVersion: 0.26.0\n")
     (metadata / "entry_points.txt").write_text(
         "[vllm.platform_plugins]\nhpu = vllm_gaudi:register\n"
+        "[vllm.general_plugins]\n02.hpu_custom_ops = vllm_gaudi:register_ops\n"
     )
 
     def run(prelude="", **variables):
@@ -55,7 +57,30 @@ def test_a_sound_installation(doctor):
         settings.ROWS: 256,
         settings.MAX_HOST_MB: 16384,
         settings.SCORER: "auto",
+        settings.MAX_ENTRIES: 4194304,
+        settings.CACHE_MB: 1024,
     }
+    (warning,) = report["warnings"]
+    assert "leaves out vllm-gaudi's own 02.hpu_custom_ops" in warning and warning in text
+
+
+@pytest.mark.skipif(vllm.__version__.startswith("0.24."), reason="it has no endpoint plugins")
+def test_it_gives_the_value_that_turns_the_array_route_on(doctor):
+    _, text, report = doctor()
+    value = report["array_route"]["VLLM_PLUGINS"]
+    assert not report["array_route"]["on"] and f"export VLLM_PLUGINS={value}\n" in text
+    others = {"hpu", "02.hpu_custom_ops", "gaudi_logprobs", "lora_filesystem_resolver"}
+    assert others | {"gaudi_logprobs_arrays"} <= set(value.split(","))
+    code, _, report = doctor(VLLM_PLUGINS=value)
+    assert (code, report["array_route"]["on"], report["warnings"]) == (0, True, [])
+
+
+def test_a_drifted_workaround_is_a_warning(doctor, double):
+    source = double / "v1/worker/hpu_model_runner.py"
+    source.write_text(source.read_text().replace("_make_attn_bias", "_mask"))
+    code, text, report = doctor()
+    assert code == 0 and not report["drift"]
+    assert "_make_attn_bias is gone" in text and "may get wrong numbers" in text
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Which heads may be scored shard by shard, with vLLM's own logits processor."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -10,9 +11,9 @@ from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from tests.support.groups import ThreadGroup
-from vllm_gaudi_logprobs.device import Alone, Execution
-from vllm_gaudi_logprobs.plugin import heads
-from vllm_gaudi_logprobs.warmup import Probe
+from vllm_gaudi_logprobs.plugin.worker import heads
+from vllm_gaudi_logprobs.scoring.device import Alone, Execution
+from vllm_gaudi_logprobs.scoring.warmup import Probe
 
 VOCAB, SHARD = 100, 64
 RANDOM = torch.Generator().manual_seed(0)
@@ -47,9 +48,7 @@ def logits(offset=0):
 
 
 def shard_of(model, rank):
-    return heads.shard_head(
-        heads.trace(model), VOCAB, SimpleNamespace(rank_in_group=rank, world_size=2)
-    )
+    return heads.shard_head(heads.trace(model), VOCAB, SimpleNamespace(rank=rank, size=2))
 
 
 def test_shards_carry_the_bias_cap_and_scale_but_no_padding():
@@ -79,11 +78,23 @@ def test_the_vocabulary_is_as_wide_as_the_logits():
     assert heads.whole_head(model, PROBE, 130, Alone(), Execution()).vocab_size == 128
 
 
+def test_a_tiles_lora_mask_is_in_force_only_while_it_is_projected(monkeypatch):
+    masks = ["the runner's"]
+    holder = SimpleNamespace(getLoraMask=lambda: masks[-1], setLoraMask=masks.append)
+    monkeypatch.setitem(sys.modules, "vllm_gaudi.extension.ops", SimpleNamespace(LoraMask=holder))
+    model = SimpleNamespace(compute_logits=lambda hidden: (masks[-1], 1 / hidden))
+    project = heads.whole_head(model, None, VOCAB, Alone(), Execution()).project
+    assert (project(1, "the tile's"), masks[-1]) == (("the tile's", 1), "the runner's")
+    with pytest.raises(ZeroDivisionError):
+        project(0, "the tile's")
+    assert masks[-1] == "the runner's"
+
+
 def test_a_vllm_with_another_way_to_gather_is_still_served(monkeypatch):
     monkeypatch.delattr(LogitsProcessor, "_gather_logits")
     model = Model(0)
     model.compute_logits = lambda hidden: hidden @ WEIGHT.T
-    head = heads.whole_head(model, PROBE, VOCAB, SimpleNamespace(world_size=2), Execution())
+    head = heads.whole_head(model, None, VOCAB, SimpleNamespace(size=2), Execution())
     assert torch.equal(head.project(HIDDEN, None), HIDDEN @ WEIGHT.T)
 
 
@@ -92,10 +103,6 @@ def test_gathering_ranks_stay_in_step_when_one_raises(fault, monkeypatch):
     """Each rank is a thread. In the second of three tiles, the second rank raises."""
     posted, barrier, mine = [None] * 2, threading.Barrier(2), threading.local()
 
-    def vote(flags, group):
-        flags.copy_(group.all_reduce(flags.clone()))
-
-    monkeypatch.setattr(torch.distributed, "all_reduce", vote)
     monkeypatch.setattr(LogitsProcessor, "_gather_logits", lambda _, x: mine.group.all_gather(x, 1))
     stages = {
         stage: lambda value=None, stage=stage: 1 / 0 if mine.fault == stage else value
@@ -105,8 +112,7 @@ def test_gathering_ranks_stay_in_step_when_one_raises(fault, monkeypatch):
 
     def run(rank):
         mine.group, mine.fault = ThreadGroup(rank, posted, barrier), None
-        group = SimpleNamespace(world_size=2, cpu_group=mine.group)
-        head = heads.whole_head(models[rank], PROBE, VOCAB, group, Execution(stages["lazily"]))
+        head = heads.whole_head(models[rank], PROBE, VOCAB, mine.group, Execution(stages["lazily"]))
         outcomes = []
         for tile in range(3):
             mine.fault = fault if (rank, tile) == (1, 1) else None

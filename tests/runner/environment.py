@@ -1,5 +1,6 @@
 """The environment of a process that runs the real runner, on a card or on the stand-in."""
 
+import importlib.metadata
 import importlib.util
 import os
 from pathlib import Path
@@ -11,6 +12,11 @@ ON_A_CARD = _bridge is not None and "standin" not in str(_bridge.origin)
 LAZY = {"PT_HPU_LAZY_MODE": "1"}
 WARM_UP = {"VLLM_SKIP_WARMUP": "0"}
 STOCK = {"VLLM_HPU_PROMPT_LOGPROBS_SCORER": "stock"}
+_GROUPS = ("vllm.platform_plugins", "vllm.general_plugins", "vllm.endpoint_plugins")
+_PLUGINS = [
+    name for group in _GROUPS for name in importlib.metadata.entry_points(group=group).names
+]
+ARRAYS = {"VLLM_PLUGINS": ",".join(sorted(_PLUGINS))}
 
 
 def environment(**changes):

@@ -2,6 +2,9 @@
 
 import functools
 
+from tests.support.arrays import sampling_options
+from vllm_gaudi_logprobs.plugin.scheduler.jobs import jobs
+
 
 class Done(dict):
     """Final outputs by request id."""
@@ -41,13 +44,8 @@ def play(llm, events):
     finally:
         del scheduler.schedule
         scheduler.scheduler_config.long_prefill_token_threshold = 0
-    assert not any(llm.collective_rpc(_buffers)), "a buffer outlived its request"
+    assert not jobs, "a buffer outlived its request"
     return done
-
-
-def _buffers(worker):
-    pipeline = getattr(worker.model_runner, "_pipeline", None)
-    return len(pipeline.accumulator) if pipeline else 0
 
 
 def _step(llm, done):
@@ -67,15 +65,17 @@ def _event(function):
 
 
 @_event
-def add(llm, done, req_id, prompt, k, lora=None, **params):
+def add(llm, done, req_id, prompt, k, lora=None, priority=0, **params):
+    """`k` may be an `Ask`, which is then sent as the array route sends it."""
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind
 
     defaults = {"max_tokens": 2, "temperature": 0, "ignore_eos": True}
     params = SamplingParams(
-        prompt_logprobs=k, output_kind=RequestOutputKind.FINAL_ONLY, **defaults | params
+        output_kind=RequestOutputKind.FINAL_ONLY, **defaults | params | sampling_options(k)
     )
-    llm.llm_engine.add_request(req_id, {"prompt_token_ids": prompt}, params, lora_request=lora)
+    inputs = {"prompt_token_ids": prompt}
+    llm.llm_engine.add_request(req_id, inputs, params, lora_request=lora, priority=priority)
 
 
 @_event
@@ -111,8 +111,9 @@ def dummy_step(llm, done):
 
 
 @_event
-def note_buffers(llm, done):
-    done.buffers = llm.collective_rpc(_buffers)
+def reset(llm, done):
+    """Preempts what is running, and resumes it in the very next step."""
+    assert llm.reset_prefix_cache(reset_running_requests=True)
 
 
 @_event

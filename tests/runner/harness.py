@@ -12,7 +12,9 @@ from unittest import mock
 import psutil
 
 from tests.runner.environment import ON_A_CARD, environment
-from tests.support.checks import BF16, assert_positions
+from tests.support.arrays import rows_of_output
+from tests.support.checks import BF16, assert_positions, assert_rows
+from vllm_gaudi_logprobs.scoring.ask import Ask
 
 DEFAULTS = {
     "enforce_eager": True,
@@ -84,7 +86,10 @@ class Engine:
             return
         prompt = list(output.prompt_token_ids)
         reference = self.checkpoint.reference(prompt) if reference is None else reference
-        assert_positions(output.prompt_logprobs, prompt, reference, k)
+        if isinstance(k, Ask):
+            assert_rows(rows_of_output(output), prompt, reference, k, BF16)
+        else:
+            assert_positions(output.prompt_logprobs, prompt, reference, k)
 
     def assert_greedy(self, output, count):
         """Each sampled token is the reference's best, near-ties aside."""

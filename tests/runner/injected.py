@@ -9,8 +9,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
 )
 
-from vllm_gaudi_logprobs import reductions
-from vllm_gaudi_logprobs.pipeline import Pipeline
+from vllm_gaudi_logprobs.scoring import reductions
+from vllm_gaudi_logprobs.scoring.pipeline import Pipeline
 
 
 @dataclass
@@ -43,12 +43,12 @@ def _collect_with_nan(self, token_ids, output, mask, collect=Pipeline.collect):
     collect(self, token_ids, output.masked_fill(marked, float("nan")), mask)
 
 
-def _faulty(logits, target, k, fused=reductions.fused):
+def _faulty(logits, target, k, chosen, fused=reductions.fused):
     if get_tp_group().rank_in_group == 0:
-        return fused(logits, target, k)
+        return fused(logits, target, k, chosen)
     if os.environ["FUSED_FAULT"] == "raise":
         raise RuntimeError("the graph does not compile")
-    return fused(logits + 1, target, k)
+    return fused(logits + 1, target, k, chosen)
 
 
 if "FUSED_FAULT" in os.environ:

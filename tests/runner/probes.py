@@ -7,7 +7,7 @@ import runpy
 from tests.runner.environment import ROOT
 from tests.runner.events import play
 from tests.support.recorder import Recorder
-from vllm_gaudi_logprobs.plugin.compat import SEAMS
+from vllm_gaudi_logprobs.plugin import drift, seams
 
 _start_up = None
 
@@ -131,7 +131,8 @@ def signatures(llm):
     return [
         {
             name: list(inspect.signature(getattr(owner, name)).parameters)
-            for name in SEAMS[0].methods
+            for name, signature in drift.members(seams.Runner).items()
+            if signature
         }
         for owner in (stock, runpy.run_path(str(path))["HPUModelRunner"])
     ]

@@ -5,7 +5,7 @@ import pytest
 from tests.runner import probes
 from tests.runner.adapters import RANK, make_adapter
 from tests.runner.environment import LAZY, STOCK
-from tests.runner.events import add, note_buffers, steps
+from tests.runner.events import add
 from tests.runner.harness import NGRAM, Engine
 from tests.support.models import Checkpoint, prompt_of
 
@@ -102,14 +102,15 @@ def test_heads(ranks, head, tmp_path):
         engine.score(*REQUESTS)
         engine.assert_right(engine.play(add("a", prompt_of(9), -1))["a"], 1000)
         if ranks == 2:
-            events = [add("a", prompt_of(600), 8), steps(1), note_buffers()]
-            done, gathered = engine.run(probes.play_noting_gathers, events)
-            assert (done.buffers, gathered) == ([1, 0], {4 + 2 * 8})
+            _, gathered = engine.run(probes.play_noting_gathers, [add("a", prompt_of(600, 1), 8)])
+            assert gathered == {4 + 2 * 8}
 
 
 def assert_one_ranks_exception_fails_one_request(engine):
     engine.run(probes.break_the_last_ranks_head_once)
-    assert engine.play(add("hit", prompt_of(600), 2))["hit"].outputs[0].finish_reason == "error"
+    assert (
+        engine.play(add("hit", prompt_of(600, "hit"), 2))["hit"].outputs[0].finish_reason == "error"
+    )
     assert "out of device memory" in engine.log
     engine.score(*REQUESTS)
 

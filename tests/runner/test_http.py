@@ -77,7 +77,7 @@ def test_a_failed_request_gets_http_500_or_an_error_event(client, server, llama)
     assert server.post(prompt=bad, prompt_logprobs=1).status_code == 500
     with pytest.raises(openai.InternalServerError):
         echo(client, llama, bad, max_tokens=0)
-    with pytest.raises(openai.APIError, match="Internal server error") as failure:
+    with pytest.raises(openai.APIError, match="NaN") as failure:
         echo(client, llama, bad, stream=True, max_tokens=3)
     assert not isinstance(failure.value, openai.APIStatusError)  # it came on the stream
     assert server.log.count("gets no prompt logprobs: its scores are NaN") == 1

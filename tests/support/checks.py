@@ -6,7 +6,8 @@ FP32, BF16 = 1e-4, 0.25  # tolerances in nats; a misplaced row is off by about 2
 
 
 def assert_tensors(result, prompt, reference, k, tolerance=FP32):
-    ids, scores, ranks = result[:3]
+    ids, scores, ranks = map(torch.as_tensor, result[:3])
+    ranks = ranks.flatten()
     assert (ids.dtype, scores.dtype) == (torch.int32, torch.float32)
     assert ids.shape == scores.shape == (len(prompt) - 1, k + 1)
     assert ids[:, 0].tolist() == prompt[1:]
@@ -20,6 +21,21 @@ def assert_tensors(result, prompt, reference, k, tolerance=FP32):
     target = reference.gather(1, ids[:, :1].long())
     assert (ranks > (reference > target + 2 * tolerance).sum(-1)).all()
     assert (ranks <= (reference >= target - 2 * tolerance).sum(-1)).all()
+
+
+def assert_rows(rows, prompt, reference, ask, tolerance=FP32):
+    """Every part of a `Rows`. `reference` is of logprobs if the entropy is asked for."""
+    prompt, reference = list(prompt[ask.start :]), reference[ask.start :]
+    assert_tensors(rows, prompt, reference, ask.k, tolerance)
+    assert (rows.chosen.shape[1], rows.entropy.shape[1]) == (ask.m, ask.entropy)
+    close = {"atol": tolerance, "rtol": 0}
+    if ask.m:
+        ids = torch.tensor(ask.chosen).long()
+        expected = reference.gather(1, ids.clamp(min=0)).where(ids >= 0, -torch.inf)
+        torch.testing.assert_close(torch.tensor(rows.chosen), expected, **close)
+    if ask.entropy:
+        expected = torch.distributions.Categorical(logits=reference).entropy()
+        torch.testing.assert_close(torch.tensor(rows.entropy[:, 0]), expected, **close)
 
 
 def assert_positions(positions, prompt, reference, k, tolerance=BF16):

@@ -13,6 +13,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 _METADATA = {"__get__", "__len__", "dim", "size", "numel", "stride", "is_contiguous"}
 _WAITS_FOR_THE_DEVICE = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "nonzero"}
 _NEEDS_FP32 = {"exp", "exp_", "sum", "log_softmax"}
+_OURS = ("vllm_gaudi_logprobs",)
+# Collectives count as the host's. One workaround edits a mask that the runner keeps on the host.
+_NOT_OURS = ("vllm_gaudi.v1.worker", "vllm.distributed", "tests.support.groups")
+_NOT_OURS += ("vllm_gaudi_logprobs.plugin.workarounds",)
 
 
 def _issued_by_the_plugin():
@@ -20,8 +24,8 @@ def _issued_by_the_plugin():
     frame = sys._getframe(2)
     while frame:
         module = frame.f_globals.get("__name__", "")
-        if module.startswith(("vllm_gaudi_logprobs", "vllm_gaudi.v1.worker")):
-            return module.startswith("vllm_gaudi_logprobs")
+        if module.startswith(_OURS + _NOT_OURS):
+            return not module.startswith(_NOT_OURS)
         frame = frame.f_back
     return False
 

@@ -4,12 +4,14 @@ import importlib.metadata
 import importlib.util
 import json
 import os
+import shlex
 import sys
 from collections.abc import Iterator
+from dataclasses import astuple
 from typing import Any
 
 from .. import settings
-from ..plugin import compat
+from ..plugin import drift, parts
 
 _DISTRIBUTIONS = ("vllm-gaudi-logprobs", "vllm", "vllm-gaudi", "torch", "habana-torch-plugin")
 _MODULES = {
@@ -22,7 +24,7 @@ _GUIDE = "https://github.com/vllm-project/vllm-gaudi"
 
 def run(as_json: bool) -> int:
     report: dict[str, Any] = {"versions": {}, "mode": None, "settings": None}
-    report |= {"problems": [], "drift": []}
+    report |= {"problems": [], "drift": [], "warnings": [], "array_route": None}
     try:
         _examine(report)
     except Exception as error:  # a broken installation is what this command is for
@@ -43,8 +45,7 @@ def _examine(report: dict[str, Any]) -> None:
     problems = report["problems"]
     try:
         values = settings.parse(os.environ)
-        in_force = (values.rows, values.max_host_mb, values.scorer)
-        report["settings"] = dict(zip(settings.NAMES, in_force, strict=True))
+        report["settings"] = dict(zip(settings.NAMES, astuple(values), strict=True))
         if values.scorer == "stock":
             problems.append(f"{settings.SCORER} is stock. Unset it.")
     except settings.SettingsError as error:
@@ -52,27 +53,59 @@ def _examine(report: dict[str, Any]) -> None:
 
     missing = [name for module, name in _MODULES.items() if not importlib.util.find_spec(module)]
     problems += [f"{name} is not installed in this Python. Follow {_GUIDE}." for name in missing]
-    problems += _entry_point_problems()
+    _examine_entry_points(report)
     if not missing:
-        report["drift"] = compat.drift()
+        off = drift.survey()
+        report["drift"] = off.pop(parts.CORE, [])
+        if not report["drift"]:
+            report["warnings"] += [drift.describe(part, reasons) for part, reasons in off.items()]
 
 
-def _entry_point_problems() -> Iterator[str]:
-    def names(group: str, package: str) -> list[str]:
-        points = importlib.metadata.entry_points(group=group)
-        return [point.name for point in points if point.module == package]
+def _examine_entry_points(report: dict[str, Any]) -> None:
+    installed = importlib.metadata.entry_points()
+    points = [
+        point
+        for group in sorted(installed.groups)
+        if group.startswith("vllm.")
+        for point in installed.select(group=group)
+    ]
 
-    ours = names("vllm.general_plugins", "vllm_gaudi_logprobs")
+    def names(package: str, *kinds: str) -> list[str]:
+        return [
+            point.name
+            for kind in kinds
+            for point in points
+            if (point.group, point.module.split(".")[0]) == (f"vllm.{kind}_plugins", package)
+        ]
+
+    problems, ours = report["problems"], names("vllm_gaudi_logprobs", "general")
     if not ours:
-        yield "vLLM has no entry point for the plugin. Install the plugin with pip in this Python."
-    allowed = os.environ.get("VLLM_PLUGINS")
-    platform = names("vllm.platform_plugins", "vllm_gaudi")
+        problems.append(
+            "vLLM has no entry point for the plugin. Install the plugin with pip in this Python."
+        )
+    platform = names("vllm_gaudi", "platform")
     if not platform and importlib.util.find_spec("vllm_gaudi"):
-        yield "vLLM has no entry point for vllm-gaudi. Install vllm-gaudi with pip in this Python."
-    needed = platform + ours
-    # vLLM splits the list at commas and keeps any spaces.
-    if allowed is not None and (absent := [n for n in needed if n not in allowed.split(",")]):
-        yield f"VLLM_PLUGINS leaves out {','.join(absent)}. Add that with no spaces, or unset it."
+        problems.append(
+            "vLLM has no entry point for vllm-gaudi. Install vllm-gaudi with pip in this Python."
+        )
+
+    # Unset, the variable allows every plugin but those that add routes.
+    allowed = [point.name for point in points if point.group != "vllm.endpoint_plugins"]
+    if (listed := os.environ.get("VLLM_PLUGINS")) is not None:
+        chosen = listed.split(",")  # vLLM keeps any spaces
+        remedy = "Add that with no spaces, or unset it"
+        if absent := [name for name in platform + ours if name not in chosen]:
+            problems.append(f"VLLM_PLUGINS leaves out {','.join(absent)}. {remedy}.")
+        if absent := [name for name in names("vllm_gaudi", "general") if name not in chosen]:
+            report["warnings"].append(
+                f"VLLM_PLUGINS leaves out vllm-gaudi's own {','.join(absent)}, so its ops and "
+                f"models may be missing or wrong. {remedy}"
+            )
+        allowed += [point.name for point in points if point.name in chosen]
+    route = names("vllm_gaudi_logprobs", "endpoint")
+    if route and drift.source_of("vllm.plugins.endpoint_plugins").exists():
+        value = ",".join(dict.fromkeys(allowed + route))
+        report["array_route"] = {"on": route[0] in allowed, "VLLM_PLUGINS": value}
 
 
 def _version(distribution: str) -> str | None:
@@ -85,11 +118,21 @@ def _version(distribution: str) -> str | None:
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     facts = {**report["versions"], "execution mode": report["mode"], **(report["settings"] or {})}
     for name, value in facts.items():
-        yield f"{name:38} {value or 'not installed'}"
+        yield f"{name:38} {'not installed' if value is None else value}"
     yield f"\n`vllm serve` would {'' if report['active'] else 'NOT '}use the plugin."
     for problem in report["problems"]:
         yield f"- {problem}"
     for seam in report["drift"]:
         yield f"- Drifted: {seam}."
     if report["drift"]:
-        yield compat.REMEDY
+        yield drift.REMEDY
+    for warning in report["warnings"]:
+        yield f"- Warning: {warning}."
+    route = report["array_route"]
+    if route is None:
+        yield "\nPOST /v1/prompt_logprobs is off. It needs vLLM 0.26 or later."
+    elif route["on"]:
+        yield "\nVLLM_PLUGINS turns POST /v1/prompt_logprobs on."
+    else:
+        yield "\nPOST /v1/prompt_logprobs is off. To turn it on and keep every other plugin:"
+        yield f"export VLLM_PLUGINS={shlex.quote(route['VLLM_PLUGINS'])}"

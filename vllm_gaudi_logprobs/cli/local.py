@@ -7,13 +7,18 @@ import torch
 import transformers
 from torch import Tensor
 
-from .. import reductions, settings, warmup
-from ..device import Alone, Execution
-from ..layout import Chunk
-from ..pipeline import Pipeline
-from ..plugin.bridge import has_hpu, hpu_execution
-from ..scorer import Head, Scorer
-from ..shapes import Shapes
+from .. import settings
+from ..hpu import has_hpu, hpu_execution
+from ..scoring import factory
+from ..scoring.accumulator import Accumulator, Piece
+from ..scoring.ask import Ask
+from ..scoring.device import Execution
+from ..scoring.failure import Failure
+from ..scoring.layout import Chunk
+from ..scoring.pipeline import Pipeline
+from ..scoring.scorer import Head
+from ..scoring.shapes import Shapes
+from ..scoring.warmup import Probe
 from .errors import CannotVerify
 from .verdict import TOP, Position
 
@@ -61,30 +66,31 @@ class Checkpoint:
         """The model's output goes through the pipeline chunk by chunk, as a runner's does."""
         pipeline, token_ids = self._pipeline(), torch.tensor([prompt])
         hidden = self.model.base_model(token_ids.to(self.model.device)).last_hidden_state
+        ask = Ask(TOP)
+        accumulator = Accumulator(prompt, ask, settings.load().max_host_mb)
         for start in range(0, len(prompt), _CHUNK):
-            chunk = Chunk("text", prompt, TOP, start, min(_CHUNK, len(prompt) - start))
+            chunk = Chunk("text", prompt, ask, start, min(_CHUNK, len(prompt) - start))
             progress(f"scoring tokens {start} to {start + chunk.length - 1} of {len(prompt)}")
             inputs, output = (whole[:, start : start + _CHUNK] for whole in (token_ids, hidden))
             pipeline.begin([chunk])
             pipeline.expect([([chunk.req_id], inputs)], {chunk.req_id: chunk.length})
             pipeline.collect(inputs, output)
-            results = pipeline.finish()
+            accumulator.write(chunk.positions, pipeline.finish().get(chunk.req_id, Piece()))
+        if isinstance(rows := accumulator.read(), Failure):
+            raise CannotVerify(f"the text cannot be scored: {rows.value}")
         return [
             Position(scores[0], rank, list(zip(ids[1:], scores[1:], strict=True)))
-            for ids, scores, rank in zip(*(part.tolist() for part in results["text"]), strict=True)
+            for ids, scores, (rank,) in zip(*(part.tolist() for part in rows[:3]), strict=True)
         ]
 
     def _pipeline(self) -> Pipeline:
         device = self.model.device
         vocab_size, hidden_size = self.model.get_output_embeddings().weight.shape
         execution = hpu_execution(may_compile=True) if device.type == "hpu" else Execution()
-        head = Head(self._project, vocab_size, vocab_size)
         shapes = Shapes.fit(settings.load().rows, TOP, vocab_size)
-        pipeline = Pipeline(Scorer(head, reductions.plain, execution), shapes)
-        if settings.load().scorer == "auto":
-            probe = warmup.Probe(hidden_size, self.model.dtype, device)
-            warmup.adopt_fused(pipeline, head, probe, Alone(), every_shape=False)
-        return pipeline
+        probe = Probe(hidden_size, self.model.dtype, device)
+        head = Head(self._project, vocab_size)
+        return factory.build(head, shapes, execution, settings.load(), probe)
 
     def _project(self, hidden: Tensor, lora_mask: Tensor | None) -> Any:
         """transformers has no `compute_logits`, so the usual scales and caps are applied here."""

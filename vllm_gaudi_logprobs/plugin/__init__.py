@@ -1,1 +1,1 @@
-"""The only code that imports vllm, vllm_gaudi or habana_frameworks."""
+"""The only code that imports vLLM or vllm-gaudi, sorted by the process that it runs in."""

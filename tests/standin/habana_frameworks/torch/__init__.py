@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import sys
 import types
 
@@ -10,7 +9,7 @@ import torch
 import torch._dynamo
 import torch.distributed
 
-from . import graphs, kernels, redirect
+from . import faults, graphs, kernels, redirect
 
 
 def _module(name, **members):
@@ -29,7 +28,8 @@ def _nothing(*args, **kwargs):
 class _Stream:
     """Also serves as an event: a CPU has nothing to wait for."""
 
-    __init__ = wait_stream = synchronize = record = wait = _nothing
+    __init__ = wait_stream = wait = _nothing
+    synchronize = record = staticmethod(faults.join)
 
 
 @contextlib.contextmanager
@@ -56,9 +56,9 @@ def _over_gloo(function):
     return call
 
 
-_module("core", mark_step=_nothing)
+_module("core", mark_step=faults.mark_step)
 _module("utils")
-_module("utils.internal", is_lazy=lambda: os.environ.get("PT_HPU_LAZY_MODE") == "1")
+_module("utils.internal", is_lazy=faults.is_lazy)
 _module(
     "utils.experimental",
     synDeviceType=types.SimpleNamespace(synDeviceGaudi2=2, synDeviceGaudi3=3),
@@ -81,7 +81,7 @@ torch.hpu = _module(
     Event=_Stream,
     current_stream=_Stream,
     stream=lambda stream: contextlib.nullcontext(),
-    synchronize=_nothing,
+    synchronize=faults.join,
     is_available=lambda: False,
     mem_get_info=lambda: (2**28, 2**28),
     wrap_in_hpu_graph=graphs.wrap_in_hpu_graph,

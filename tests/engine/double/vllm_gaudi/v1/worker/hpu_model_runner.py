@@ -1,10 +1,24 @@
 """The seams of the HPU runner around a transformers model. It always samples token 7."""
 
 import inspect
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
 from vllm.v1.outputs import ModelRunnerOutput
+from vllm_gaudi.v1.worker.hpu_input_batch import CachedRequestState, InputBatch
+
+
+@dataclass
+class BatchContents:
+    req_ids: list
+    context_lens: list
+
+
+@dataclass
+class PrefillInputData:
+    request_ids: list
+    token_ids: list
 
 
 class HPUModelRunner:
@@ -14,8 +28,9 @@ class HPUModelRunner:
         self.enable_bucketing, self.skip_warmup, self.is_pooling_model = True, True, False
         self.use_merged_prefill = merged
         self.use_async_scheduling = vllm_config.scheduler_config.async_scheduling
-        self.speculative_config = None
-        self.input_batch = SimpleNamespace(num_prompt_logprobs={})
+        self.speculative_config, self.use_structured_output = None, False
+        self.attn_block_size = vllm_config.cache_config.block_size
+        self.input_batch = InputBatch({})
         self.requests = {}
         self._model = model
         self._graph_outputs = {}
@@ -30,37 +45,55 @@ class HPUModelRunner:
         for req_id in scheduler_output.finished_req_ids:
             self.requests.pop(req_id, None)
         for new in scheduler_output.scheduled_new_reqs:
-            known = getattr(new, "prefill_token_ids", None) or []
-            self.requests[new.req_id] = SimpleNamespace(
-                prompt_token_ids=new.prompt_token_ids,
+            known = getattr(new, "prefill_token_ids", None)
+            known = [] if known is None else list(known)
+            self.requests[new.req_id] = CachedRequestState(
+                prompt_token_ids=list(new.prompt_token_ids),
                 sampling_params=new.sampling_params,
                 num_computed_tokens=new.num_computed_tokens,
                 output_token_ids=known[len(new.prompt_token_ids) :],
             )
-            self.input_batch.num_prompt_logprobs[new.req_id] = new.sampling_params.prompt_logprobs
         cached = scheduler_output.scheduled_cached_reqs
         for req_id, computed in zip(cached.req_ids, cached.num_computed_tokens, strict=True):
             self.requests[req_id].num_computed_tokens = computed
 
-        batch, ids = self.input_batch, list(scheduler_output.num_scheduled_tokens)
-        states = [self.requests[req_id] for req_id in ids]
-        batch.req_id_to_index = {req_id: index for index, req_id in enumerate(ids)}
-        batch.num_computed_tokens_cpu = [state.num_computed_tokens for state in states]
-        batch.num_tokens = [len(s.prompt_token_ids) + len(s.output_token_ids) for s in states]
-        batch.num_prompt_tokens = batch.num_tokens_no_spec = batch.num_tokens
+        self._lengths = scheduler_output.num_scheduled_tokens
+        self.input_batch = InputBatch({req_id: self.requests[req_id] for req_id in self._lengths})
+
+    def _is_prompt(self, req_idx, scheduler_output):
+        state = self.requests[self._req_ids()[req_idx]]
+        return state.num_computed_tokens < len(state.prompt_token_ids)
+
+    def _ensure_decodes_first(self, scheduler_output):
+        decodes = 0
+        for index in range(len(self._lengths)):
+            if not self._is_prompt(index, scheduler_output):
+                self.input_batch.swap_states(decodes, index)
+                decodes += 1
 
     def _prepare_inputs(self, scheduler_output, num_prefills, num_decodes, warmup=False):
-        """Up to three requests share a forward."""
-        self._lengths = scheduler_output.num_scheduled_tokens
-        prefills = [
-            req_id
-            for req_id in self._lengths
-            if self.requests[req_id].num_computed_tokens
-            < len(self.requests[req_id].prompt_token_ids)
-        ]
-        groups = [prefills[first : first + 3] for first in range(0, len(prefills), 3)]
-        token_ids = [self._lay_out(group, torch.tensor, -1) for group in groups]
-        return (SimpleNamespace(request_ids=groups, token_ids=token_ids), None), (None, None)
+        groups = []
+        for index, req_id in enumerate(self._req_ids()):
+            if self._is_prompt(index, scheduler_output):
+                if not (groups and self._can_merge_prefill_contents(groups[-1], None)):
+                    groups.append(BatchContents([], []))
+                groups[-1].req_ids.append(req_id)
+                groups[-1].context_lens.append(self.requests[req_id].num_computed_tokens)
+        token_ids = [self._form_prefill_batch(group) for group in groups]
+        return (PrefillInputData([group.req_ids for group in groups], token_ids), None), (
+            None,
+            None,
+        )
+
+    def _can_merge_prefill_contents(self, lhs, rhs):
+        return len(lhs.req_ids) < 3
+
+    def _form_prefill_batch(self, contents):
+        self._make_attn_bias(None, None)
+        return self._lay_out(contents.req_ids, torch.tensor, -1)
+
+    def _make_attn_bias(self, context_groups, token_groups):
+        return torch.zeros(1, 1, 1, 1)
 
     def _execute_model_generic(
         self,
@@ -86,15 +119,16 @@ class HPUModelRunner:
         raise AssertionError("the stock path ran")
 
     @torch.inference_mode()
-    def step(self, scheduler_output):
+    def step(self, scheduler_output, grammar_output=None):
         self._update_states(scheduler_output)
         assert not self.input_batch.num_prompt_logprobs, "the stock path is still switched on"
         self.scheduler_output = scheduler_output
-        return self.sample_tokens(None)
+        return self.sample_tokens(grammar_output)
 
     def sample_tokens(self, grammar_output):
         scheduler_output = self.scheduler_output
-        req_ids, results = list(scheduler_output.num_scheduled_tokens), {}
+        self._ensure_decodes_first(scheduler_output)
+        req_ids, results = self._req_ids(), {}
         if req_ids:
             (prefills, _), _ = self._prepare_inputs(scheduler_output, None, None)
             for group, token_ids in zip(prefills.request_ids, prefills.token_ids, strict=True):
@@ -104,13 +138,24 @@ class HPUModelRunner:
         fields = {"req_ids": req_ids, "prompt_logprobs_dict": results}
         if "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters:
             fields["req_id_to_index"] = self.input_batch.req_id_to_index
-        return ModelRunnerOutput(sampled_token_ids=list(map(self._sample, req_ids)), **fields)
+        sampled = list(map(self._sample, req_ids))
+        if self.speculative_config and req_ids and not any(sampled):
+            raise UnboundLocalError("sampling_metadata")
+        self.use_structured_output = grammar_output is not None
+        return ModelRunnerOutput(sampled_token_ids=sampled, **fields)
+
+    def _req_ids(self):
+        return sorted(self._lengths, key=self.input_batch.req_id_to_index.get)
 
     def _sample(self, req_id):
         request = self.requests[req_id]
         end = request.num_computed_tokens + self._lengths[req_id]
-        if end < len(request.prompt_token_ids) + len(request.output_token_ids):
+        is_early = end < len(request.prompt_token_ids) + len(request.output_token_ids)
+        if is_early and not self.use_structured_output:
             return []
+        index = self.input_batch.req_id_to_index[req_id]
+        self.input_batch.num_tokens[index] += 1
+        self.input_batch.num_tokens_no_spec[index] += 1
         request.output_token_ids.append(7)
         return [7]
 

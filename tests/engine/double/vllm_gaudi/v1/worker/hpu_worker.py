@@ -1,7 +1,7 @@
 from vllm_gaudi.v1.worker.hpu_model_runner import HPUModelRunner
 
 
-def start_runner(*args):
-    runner = HPUModelRunner(*args)
-    runner.warmup_model()
-    return runner
+class HPUWorker:
+    def __init__(self, *args):
+        self.model_runner = HPUModelRunner(*args)
+        self.model_runner.warmup_model()

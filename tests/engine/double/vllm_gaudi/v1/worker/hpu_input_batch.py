@@ -1,0 +1,35 @@
+from dataclasses import dataclass
+
+
+@dataclass
+class CachedRequestState:
+    prompt_token_ids: list
+    sampling_params: object
+    num_computed_tokens: int
+    output_token_ids: list
+
+
+class InputBatch:
+    """Unlike the real one, it is made afresh for each step."""
+
+    def __init__(self, states):
+        self.req_id_to_index = {req_id: index for index, req_id in enumerate(states)}
+        self.num_prompt_logprobs = dict.fromkeys(states, 0)
+        self.num_computed_tokens_cpu = [state.num_computed_tokens for state in states.values()]
+        counts = [len(s.prompt_token_ids) + len(s.output_token_ids) for s in states.values()]
+        self.num_prompt_tokens, self.num_tokens = list(counts), list(counts)
+        self.num_tokens_no_spec = counts
+
+    def swap_states(self, i1, i2):
+        other = {i1: i2, i2: i1}
+        for req_id, index in self.req_id_to_index.items():
+            self.req_id_to_index[req_id] = other.get(index, index)
+        for column in vars(self).values():
+            if isinstance(column, list):
+                column[i1], column[i2] = column[i2], column[i1]
+
+    def remove_request(self, req_id):
+        return self.req_id_to_index.pop(req_id, None)
+
+    def condense(self, empty_req_indices):
+        pass

@@ -1,0 +1,55 @@
+"""Asks as the array route makes them, and its answers as `Rows`."""
+
+import base64
+import io
+
+import numpy as np
+
+from vllm_gaudi_logprobs.plugin import asks
+from vllm_gaudi_logprobs.scoring.ask import Ask
+from vllm_gaudi_logprobs.scoring.rows import Rows
+
+
+def ask_for(length, k=0, start=0, m=0, entropy=False, vocab_size=1000):
+    """The chosen ids are random, and about a tenth of them are padding."""
+    random, shape = np.random.default_rng(length), (length - 1 - start, m)
+    ids = np.where(random.random(shape) < 0.1, -1, random.integers(vocab_size, size=shape))
+    return Ask(k, start, ids.astype(np.int32) if m else None, entropy)
+
+
+def sampling_options(ask):
+    """For `SamplingParams`. `ask` is an `Ask`, or a k for vLLM's own field."""
+    if isinstance(ask, Ask):
+        return {"extra_args": {asks.KEY: asks.pack(ask)}, "max_tokens": 1}
+    return {"prompt_logprobs": ask}
+
+
+def encode(array, **options):
+    np.save(file := io.BytesIO(), array, **options)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def rows_of_output(output):
+    files = output.kv_transfer_params[asks.KEY]
+    return _rows(output.prompt_token_ids, {name: b"".join(parts) for name, parts in files.items()})
+
+
+def rows_of_answer(answer):
+    files = {name: base64.b64decode(text) for name, text in answer.items() if isinstance(text, str)}
+    return _rows(answer["prompt_token_ids"], files)
+
+
+def _rows(prompt, files):
+    arrays = {name: np.load(io.BytesIO(data)) for name, data in files.items()}
+    for name, array in arrays.items():
+        assert array.dtype == (np.int32 if name in ("ranks", "top_token_ids") else np.float32)
+        assert array.ndim == (1 if name in ("logprobs", "ranks", "entropy") else 2)
+    count = len(arrays["logprobs"])
+    targets, absent = np.array(prompt[len(prompt) - count :], np.int32), np.empty((count, 0))
+    return Rows(
+        np.column_stack([targets, arrays["top_token_ids"]]),
+        np.column_stack([arrays["logprobs"], arrays["top_logprobs"]]),
+        arrays["ranks"][:, None],
+        arrays.get("prompt_token_id_logprobs", absent),
+        arrays["entropy"][:, None] if "entropy" in arrays else absent,
+    )

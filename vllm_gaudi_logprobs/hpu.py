@@ -1,0 +1,28 @@
+"""How Intel's PyTorch bridge wants device code to be run."""
+
+from .scoring.device import Execution
+
+
+def hpu_execution(*, may_compile: bool) -> Execution:
+    import habana_frameworks.torch as htorch
+
+    def launch_the_graph() -> None:
+        # The first call only queues the graph. The second joins the launch thread, and so raises
+        # its error. Called alone, the second leaves that thread in a bad state after a failure.
+        htorch.core.mark_step()
+        htorch.core.mark_step(sync=True)
+
+    def drain_the_op_threads() -> None:
+        htorch.hpu.Event().record()
+
+    if htorch.utils.internal.is_lazy():  # Dynamo is off; the bridge fuses each graph itself
+        return Execution(launch_the_graph)
+    return Execution(drain_the_op_threads, "hpu_backend" if may_compile else None)
+
+
+def has_hpu() -> bool:
+    try:
+        import habana_frameworks.torch as htorch
+    except ImportError:
+        return False
+    return bool(htorch.hpu.is_available())

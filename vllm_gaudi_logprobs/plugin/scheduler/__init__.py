@@ -1,0 +1,1 @@
+"""Runs in the engine core: gathers each result, reuses rows, and delivers."""

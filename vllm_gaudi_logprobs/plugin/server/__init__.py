@@ -1,0 +1,1 @@
+"""Runs in the front end: limits, errors, metrics and the array route."""

@@ -1,0 +1,52 @@
+"""Refuses a request in the front end when it is known beforehand that it cannot be served."""
+
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+
+from ... import settings
+from ...scoring.ask import Ask
+from ..asks import ask_of
+from ..hooks import Original, around
+from ..seams import InputProcessor, NewRequest
+
+
+class Refused(VLLMValidationError, ValueError):  # type: ignore[misc]
+    """From vLLM 0.30 on, only the first base gives HTTP 400, and it is no `ValueError`."""
+
+    CAUSES = ("invalid", "max_entries", "max_host_mb")
+
+    def __init__(self, message: str, cause: str = "invalid") -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def patch(module: Any) -> None:
+    @around(module.InputProcessor, "process_inputs")
+    def process(process: Original, processor: InputProcessor, *args: Any, **kwargs: Any) -> Any:
+        request: NewRequest = process(processor, *args, **kwargs)
+        if ask := ask_of(request.sampling_params, processor.model_config.get_vocab_size()):
+            if getattr(processor.cache_config, "kv_sharing_fast_prefill", False):
+                raise Refused(
+                    "prompt_logprobs needs the rows that --kv-sharing-fast-prefill skips."
+                )
+            _check(request, ask)
+        return request
+
+
+def _check(request: NewRequest, ask: Ask) -> None:
+    prompt, n = request.prompt_token_ids, request.sampling_params.n
+    if prompt is None:
+        raise Refused("prompt_logprobs needs a prompt of text or token ids, not of embeddings.")
+    if request.resumable:
+        raise Refused("prompt_logprobs needs the whole prompt at once, not a stream of inputs.")
+    if min(prompt, default=0) < 0:  # it would come back as a target, and crash the detokenizer
+        raise Refused(f"prompt_logprobs cannot score the negative token id {min(prompt)}.")
+    size_mb, limit_mb = n * ask.megabytes(len(prompt)), settings.load().max_host_mb
+    if size_mb > limit_mb:  # each of the n samples has a copy
+        raise Refused(
+            f"prompt_logprobs={ask.k} for {len(prompt)} tokens and n={n} needs {size_mb:.1f} MiB "
+            f"of host memory, but {settings.MAX_HOST_MB} is {limit_mb}. "
+            "Ask for fewer logprobs, send a shorter prompt, or raise that setting.",
+            "max_host_mb",
+        )

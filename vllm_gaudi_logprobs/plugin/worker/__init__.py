@@ -1,0 +1,1 @@
+"""Runs in each worker: the runner subclass that scores the rows of each step."""

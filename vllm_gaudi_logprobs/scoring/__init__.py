@@ -1,0 +1,1 @@
+"""Scores prompts on any torch device. Nothing here imports vLLM or the bridge."""

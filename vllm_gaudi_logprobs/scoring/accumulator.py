@@ -1,0 +1,57 @@
+"""Gathers one request's rows on the host, from its steps and from the score cache."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from .ask import Ask
+from .failure import Failure
+from .rows import Rows
+
+
+@dataclass(slots=True)
+class Piece:
+    """Consecutive rows of one prompt. `failure` says why they are absent, or some are unsound."""
+
+    rows: Rows | None = None
+    failure: Failure | None = None
+
+
+class Accumulator:
+    def __init__(self, prompt: Sequence[int], ask: Ask, max_megabytes: float) -> None:
+        self._positions = ask.positions(len(prompt))
+        self._rows: Rows | None = None
+        self._failure = Failure.MISSING
+        if ask.megabytes(len(prompt)) <= max_megabytes:
+            with suppress(MemoryError):
+                self._rows = Rows.allocate(len(self._positions), ask)
+
+    @property
+    def is_refused(self) -> bool:
+        return self._rows is None
+
+    def write(self, positions: range, piece: Piece) -> None:
+        """A recompute writes over its rows. `positions` may begin before the first one asked."""
+        skipped = max(0, self._positions.start - positions.start)
+        wanted = positions[skipped:]
+        if self._rows is None or not wanted:
+            return
+        self._failure = piece.failure or self._failure
+        if piece.rows is None:
+            self._view(self._rows, wanted).ranks[:] = 0
+            return
+        if piece.rows.k < self._rows.k:  # some heads have fewer logits than the model has tokens
+            width = 1 + piece.rows.k
+            ids, scores = self._rows.token_ids[:, :width], self._rows.scores[:, :width]
+            self._rows = self._rows._replace(token_ids=ids, scores=scores)
+        self._view(self._rows, wanted).fill(piece.rows.cut(skipped, len(wanted)))
+
+    def read(self, positions: range | None = None) -> Rows | Failure:
+        """A view of these rows, or of all, unless one of them is missing or unsound."""
+        if self._rows is None:
+            return Failure.HOST_MEMORY
+        rows = self._rows if positions is None else self._view(self._rows, positions)
+        return rows if rows.is_sound else self._failure
+
+    def _view(self, rows: Rows, positions: range) -> Rows:
+        return rows.cut(positions.start - self._positions.start, len(positions))
