@@ -1,80 +1,75 @@
-"""Random schedules. Set SCHEDULES for a longer run."""
+"""Random schedules around the runner's double. Set SCHEDULES for a longer run."""
 
+import collections
 import os
-
-from hypothesis import HealthCheck, event, given, seed, settings
-from hypothesis import strategies as st
+import random
 
 from tests.engine.loop import BLOCK, Loop
-from tests.support.checks import FP32, assert_positions
-from tests.support.models import prompt_of
+from tests.support.arrays import rows_of_output
+from tests.support.checks import FP32, assert_positions, assert_rows
+from tests.support.schedules import STEPS, draw_requests, draw_resets
+from vllm_gaudi_logprobs.plugin.scheduler.reuse import reuse_of
+from vllm_gaudi_logprobs.scoring.ask import Ask
 
-REQUEST = st.fixed_dictionaries(
-    {
-        "arrives": st.integers(0, 6),
-        "length": st.integers(1, 150),
-        "text": st.integers(0, 1),  # so that prefixes are shared
-        "k": st.sampled_from([None, 0, 1, 5, 20]),
-        "max_tokens": st.sampled_from([1, 2, 20]),
-        "aborted_after": st.none() | st.none() | st.integers(0, 8),
-        "skip_reading_prefix_cache": st.sampled_from([None, False]),
-    }
-)
+KINDS = {"abort", "natural preemption", "forced preemption", "reuse", "full cache", "arrays"}
+
+
+def play(llama, seed):
+    """Returns how often each kind of event happened."""
+    choose, seen = random.Random(seed), collections.Counter()
+    requests, resets = draw_requests(choose, BLOCK), draw_resets(choose)
+    loop = Loop(
+        llama,
+        is_async=choose.random() < 0.5,
+        budget=choose.choice([17, 32, 64, 400]),
+        blocks=choose.choice([6, 7, 9, 100]),
+        merged=choose.random() < 0.5,
+        long_prefill_token_threshold=choose.choice([0, 15, 32]),
+        policy=choose.choice(["fcfs", "priority"]),
+    )
+    cache, states = reuse_of(loop.scheduler).cache, []
+    cache.max_bytes = choose.choice([2**30, 2**30, 40_000, 20_000])
+    for now in range(STEPS):
+        for r in requests:
+            if now == r.arrives:
+                loop.add(r.name, r.prompt, r.ask, r.max_tokens, r.priority)
+                states.append(loop.scheduler.requests[r.name])
+            if now == r.aborted_at:
+                loop.abort(r.name)
+        if now in resets:
+            seen["forced preemption"] += len(loop.scheduler.running)
+            loop.reset()
+        loop.step()
+        assert cache.nbytes <= cache.max_bytes
+        seen["full cache"] += cache.nbytes > cache.max_bytes - 5_000
+    done = loop.run()
+    seen["natural preemption"] = sum(s.num_preemptions for s in states) - seen["forced preemption"]
+
+    for request in requests:
+        sent, ask, prompt = loop.sent[request.name], request.ask, request.prompt
+        carries = [output.new_prompt_logprobs_tensors is not None for output in sent]
+        assert carries == [i == 0 and isinstance(ask, int) for i in range(len(sent))]
+        assert all(output.new_token_ids for output in sent)
+        if request.name not in done:
+            assert request.aborted_at is not None
+            seen["abort"] += 1
+            continue
+        output = done[request.name]
+        assert output.outputs[0].finish_reason == "length"
+        if isinstance(ask, Ask):
+            seen["arrays"] += 1
+            assert_rows(rows_of_output(output), prompt, llama.reference(prompt), ask)
+        elif ask is not None:
+            seen["reuse"] += output.num_cached_tokens > 0
+            assert_positions(output.prompt_logprobs, prompt, llama.reference(prompt), ask, FP32)
+    return seen
 
 
 def test_each_request_gets_one_right_result_with_its_first_token(register, llama):
     register(ROWS="128")
-
-    @seed(0)
-    @settings(
-        max_examples=int(os.environ.get("SCHEDULES", "60")),
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(
-        requests=st.lists(REQUEST, min_size=1, max_size=7),
-        budget=st.sampled_from([17, 32, 64, 400]),
-        per_request=st.sampled_from([0, 15, 32]),
-        spare_blocks=st.sampled_from([0, 1, 3, 100]),
-        is_async=st.booleans(),
-        merged=st.booleans(),
-    )
-    def run(requests, budget, per_request, spare_blocks, is_async, merged):
-        longest = max(request["length"] + request["max_tokens"] for request in requests)
-        loop = Loop(
-            llama,
-            is_async=is_async,
-            budget=budget,
-            blocks=longest // BLOCK + 2 + spare_blocks,
-            merged=merged,
-            long_prefill_token_threshold=per_request,
-        )
-        prompts = [prompt_of(150, request["text"])[: request["length"]] for request in requests]
-        states = []
-        for now in range(15):
-            for number, request in enumerate(requests):
-                if now == request["arrives"]:
-                    options = {
-                        n: request[n] for n in ("k", "max_tokens", "skip_reading_prefix_cache")
-                    }
-                    loop.add(str(number), prompts[number], **options)
-                    states.append(loop.scheduler.requests[str(number)])
-                if now - request["arrives"] == request["aborted_after"]:
-                    loop.abort(str(number))
-            loop.step()
-        done = loop.run()
-        event("with preemption" if any(s.num_preemptions for s in states) else "without preemption")
-
-        for number, (request, prompt) in enumerate(zip(requests, prompts, strict=True)):
-            sent = loop.sent[str(number)]
-            carries = [output.new_prompt_logprobs_tensors is not None for output in sent]
-            assert carries == [i == 0 and request["k"] is not None for i in range(len(sent))]
-            assert all(output.new_token_ids for output in sent)
-            if request["aborted_after"] is None or str(number) in done:
-                assert done[str(number)].outputs[0].finish_reason == "length"
-                if request["k"] is not None:
-                    positions = done[str(number)].prompt_logprobs
-                    assert_positions(positions, prompt, llama.reference(prompt), request["k"], FP32)
-
-    run()
+    seen = collections.Counter()
+    for seed in range(int(os.environ.get("SCHEDULES", "120"))):
+        print("schedule", seed)
+        seen += play(llama, seed)
+    print(dict(seen))
+    assert seen.keys() == KINDS

@@ -1,9 +1,11 @@
 """Things that happen to an engine, run in its process. Each maker returns a picklable event."""
 
 import functools
+from unittest import mock
 
 from tests.support.arrays import sampling_options
 from vllm_gaudi_logprobs.plugin.scheduler.jobs import jobs
+from vllm_gaudi_logprobs.plugin.scheduler.reuse import reuse_of
 
 
 class Done(dict):
@@ -11,7 +13,8 @@ class Done(dict):
 
     def __init__(self):
         self.schedule = []  # for each step, {request id: (first position, tokens)}
-        self.preempted = []
+        self.preempted = []  # for want of KV blocks
+        self.forced = []  # preempted by a cache reset
 
 
 def scheduler_of(llm):
@@ -23,8 +26,9 @@ def play(llm, events):
     schedule = scheduler.schedule
 
     def noting(*args):
+        running = list(scheduler.running)
         step = schedule(*args)
-        done.preempted += step.preempted_req_ids
+        done.preempted += [r.request_id for r in running if r not in scheduler.running]
         done.schedule.append(
             {
                 req_id: (scheduler.requests[req_id].num_computed_tokens - tokens, tokens)
@@ -96,12 +100,21 @@ def limit_chunks(llm, done, tokens):
 
 
 @_event
+def limit_steps(llm, done, tokens):
+    scheduler_of(llm).max_num_scheduled_tokens = tokens
+
+
+@_event
+def limit_score_cache(llm, done, size):
+    reuse_of(scheduler_of(llm)).cache.max_bytes = size
+
+
+@_event
 def preempt(llm, done):
     """The KV cache is full for one step, so the scheduler preempts what is running."""
     manager = scheduler_of(llm).kv_cache_manager
-    manager.allocate_slots = lambda *args, **kwargs: None
-    _step(llm, done)
-    del manager.allocate_slots
+    with mock.patch.object(manager, "allocate_slots", lambda *args, **kwargs: None):
+        _step(llm, done)
 
 
 @_event
@@ -113,6 +126,7 @@ def dummy_step(llm, done):
 @_event
 def reset(llm, done):
     """Preempts what is running, and resumes it in the very next step."""
+    done.forced += [request.request_id for request in scheduler_of(llm).running]
     assert llm.reset_prefix_cache(reset_running_requests=True)
 
 

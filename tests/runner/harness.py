@@ -97,6 +97,8 @@ class Engine:
         scores = self.checkpoint.reference([*output.prompt_token_ids, *sampled])[-count:]
         assert len(sampled) == count
         assert all(row[t] > row.max() - 2 * BF16 for row, t in zip(scores, sampled, strict=True))
+        for row, token, entries in zip(scores, sampled, output.outputs[0].logprobs or (), strict=False):
+            assert abs(entries[token].logprob - row[token]) < BF16, "a sampled logprob is off"
 
     def score(self, *requests, **params):
         """Sends (prompt, k) pairs together, and checks each against the reference."""

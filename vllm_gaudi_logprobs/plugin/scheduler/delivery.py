@@ -6,8 +6,8 @@ the scheduler will discard a token.
 
 from typing import Any
 
-import numpy as np
 import torch
+from numpy.typing import NDArray
 from vllm.v1.engine import FinishReason
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.request import RequestStatus
@@ -99,11 +99,16 @@ def _deliver(scheduler: Scheduler, request: Request, job: Job, output: Output) -
         output.kv_transfer_params = {asks.KEY: _arrays(result, job.ask)}
     elif (ids := asks.native_chosen_ids(params)) is not None:
         chosen = result.chosen[len(result.chosen) - len(ids) :]
-        output.prompt_token_id_logprobs = torch.from_numpy(chosen)  # type: ignore[attr-defined]
+        output.prompt_token_id_logprobs = _tensor(chosen)  # type: ignore[attr-defined]
     if params.prompt_logprobs is not None:
         parts = (result.token_ids, result.scores, result.ranks[:, 0])
-        tensors = (torch.from_numpy(np.ascontiguousarray(part)) for part in parts)
-        output.new_prompt_logprobs_tensors = LogprobsTensors(*tensors)
+        output.new_prompt_logprobs_tensors = LogprobsTensors(*map(_tensor, parts))
+
+
+def _tensor(array: NDArray[Any]) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    # An empty array, as for a prompt of one token, has strides that vLLM's encoder refuses.
+    return tensor.contiguous() if array.size else tensor.new_empty(array.shape)
 
 
 def _arrays(rows: Rows, ask: Ask) -> dict[str, list[bytes]]:
