@@ -65,6 +65,7 @@ class Loop:
         self.sent = collections.defaultdict(list)  # what the engine core sent for each request
         self.done = {}  # what each client got
         self.computed = 0  # tokens
+        self.preemptions = 0  # for want of KV blocks
         self._others = len(jobs)  # of loops that were left unfinished
 
     def add(self, req_id, prompt, k, max_tokens=2, priority=0, salt=None, lora=None, **options):
@@ -101,7 +102,9 @@ class Loop:
     def step(self):
         """With async scheduling, a step is scheduled before the one before it is accounted for."""
         if self.scheduler.has_requests():
+            running = set(self.scheduler.running)
             step = self.scheduler.schedule()
+            self.preemptions += len(running - set(self.scheduler.running))
             self.computed += step.total_num_scheduled_tokens
             output = self.runner.step(pickle.loads(pickle.dumps(step)))
             self._in_flight.append((step, pickle.loads(pickle.dumps(output))))

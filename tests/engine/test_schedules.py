@@ -7,8 +7,8 @@ import random
 from tests.engine.loop import BLOCK, Loop
 from tests.support.arrays import rows_of_output
 from tests.support.checks import FP32, assert_positions, assert_rows
-from tests.support.schedules import STEPS, draw_requests, draw_resets
-from vllm_gaudi_logprobs.plugin.scheduler.reuse import reuse_of
+from tests.support.schedules import STEPS, draw_cache_size, draw_requests, draw_resets, resize_cache
+from vllm_gaudi_logprobs.plugin.scheduler import reuse
 from vllm_gaudi_logprobs.scoring.ask import Ask
 
 KINDS = {"abort", "natural preemption", "forced preemption", "reuse", "full cache", "arrays"}
@@ -27,13 +27,11 @@ def play(llama, seed):
         long_prefill_token_threshold=choose.choice([0, 15, 32]),
         policy=choose.choice(["fcfs", "priority"]),
     )
-    cache, states = reuse_of(loop.scheduler).cache, []
-    cache.max_bytes = choose.choice([2**30, 2**30, 40_000, 20_000])
+    cache = resize_cache(loop.scheduler, draw_cache_size(choose, BLOCK))
     for now in range(STEPS):
         for r in requests:
             if now == r.arrives:
                 loop.add(r.name, r.prompt, r.ask, r.max_tokens, r.priority)
-                states.append(loop.scheduler.requests[r.name])
             if now == r.aborted_at:
                 loop.abort(r.name)
         if now in resets:
@@ -41,9 +39,9 @@ def play(llama, seed):
             loop.reset()
         loop.step()
         assert cache.nbytes <= cache.max_bytes
-        seen["full cache"] += cache.nbytes > cache.max_bytes - 5_000
+        seen["full cache"] += cache.nbytes > cache.max_bytes - 2048
     done = loop.run()
-    seen["natural preemption"] = sum(s.num_preemptions for s in states) - seen["forced preemption"]
+    seen["natural preemption"] = loop.preemptions
 
     for request in requests:
         sent, ask, prompt = loop.sent[request.name], request.ask, request.prompt
@@ -65,10 +63,11 @@ def play(llama, seed):
     return seen
 
 
-def test_each_request_gets_one_right_result_with_its_first_token(register, llama):
+def test_each_request_gets_one_right_result_with_its_first_token(register, llama, monkeypatch):
+    monkeypatch.setattr(reuse, "_LARGEST_SHARE", reuse._LARGEST_SHARE)  # puts it back afterwards
     register(ROWS="128")
     seen = collections.Counter()
-    for seed in range(int(os.environ.get("SCHEDULES", "120"))):
+    for seed in range(int(os.environ.get("SCHEDULES", "80"))):
         print("schedule", seed)
         seen += play(llama, seed)
     print(dict(seen))

@@ -4,8 +4,8 @@ import functools
 from unittest import mock
 
 from tests.support.arrays import sampling_options
+from tests.support.schedules import resize_cache
 from vllm_gaudi_logprobs.plugin.scheduler.jobs import jobs
-from vllm_gaudi_logprobs.plugin.scheduler.reuse import reuse_of
 
 
 class Done(dict):
@@ -106,7 +106,7 @@ def limit_steps(llm, done, tokens):
 
 @_event
 def limit_score_cache(llm, done, size):
-    reuse_of(scheduler_of(llm)).cache.max_bytes = size
+    resize_cache(scheduler_of(llm), size)
 
 
 @_event
@@ -128,6 +128,19 @@ def reset(llm, done):
     """Preempts what is running, and resumes it in the very next step."""
     done.forced += [request.request_id for request in scheduler_of(llm).running]
     assert llm.reset_prefix_cache(reset_running_requests=True)
+
+
+@_event
+def sleep(llm, done):
+    done.forced += [request.request_id for request in scheduler_of(llm).running]
+    llm.sleep(mode="keep")
+    llm.wake_up()
+
+
+@_event
+def scale_the_head(llm, done, factor):
+    """New weights, as in RL training."""
+    llm.apply_model(lambda model: model.lm_head.weight.data.mul_(factor).shape)
 
 
 @_event

@@ -80,7 +80,8 @@ class Engine:
         return self.run(play, events)
 
     def assert_right(self, output, k, reference=None):
-        assert output.finished and output.outputs[0].finish_reason in ("length", "stop")
+        end = output.outputs[0]
+        assert output.finished and end.finish_reason in ("length", "stop"), end.stop_reason
         if k is None:
             assert output.prompt_logprobs is None
             return
@@ -95,9 +96,13 @@ class Engine:
         """Each sampled token is the reference's best, near-ties aside."""
         sampled = list(output.outputs[0].token_ids)
         scores = self.checkpoint.reference([*output.prompt_token_ids, *sampled])[-count:]
-        assert len(sampled) == count
-        assert all(row[t] > row.max() - 2 * BF16 for row, t in zip(scores, sampled, strict=True))
-        for row, token, entries in zip(scores, sampled, output.outputs[0].logprobs or (), strict=False):
+        assert len(sampled) == count, "another number of tokens"
+        assert all(row[t] > row.max() - 2 * BF16 for row, t in zip(scores, sampled, strict=True)), (
+            "a wrong token"
+        )
+        for row, token, entries in zip(
+            scores, sampled, output.outputs[0].logprobs or (), strict=False
+        ):
             assert abs(entries[token].logprob - row[token]) < BF16, "a sampled logprob is off"
 
     def score(self, *requests, **params):

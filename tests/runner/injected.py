@@ -9,6 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
 )
 
+from tests.runner.server import POISONS
 from vllm_gaudi_logprobs.scoring import reductions
 from vllm_gaudi_logprobs.scoring.pipeline import Pipeline
 
@@ -38,9 +39,19 @@ class Faults:
     """As a worker extension, this makes each worker import this module, and so the faults below."""
 
 
-def _collect_with_nan(self, token_ids, output, mask, collect=Pipeline.collect):
-    marked = (token_ids == int(os.environ["NAN_AT_TOKEN"])).reshape(*output.shape[:-1], 1)
-    collect(self, token_ids, output.masked_fill(marked, float("nan")), mask)
+def _collect_badly(self, token_ids, output, mask, collect=Pipeline.collect):
+    marked = (token_ids == POISONS["nan"]).reshape(*output.shape[:-1], 1)
+    output = output.masked_fill(marked, float("nan"))
+    if (token_ids == POISONS["device"]).any():
+        output = output[..., :-1]  # the head's matmul raises
+    collect(
+        self, token_ids, output[None] if (token_ids == POISONS["layout"]).any() else output, mask
+    )
+
+
+def _finish_forgetfully(self, finish=Pipeline.finish):
+    lost = [name for name, chunk in self._chunks.items() if POISONS["no_result"] in chunk.prompt]
+    return {name: piece for name, piece in finish(self).items() if name not in lost}
 
 
 def _faulty(logits, target, k, chosen, fused=reductions.fused):
@@ -53,5 +64,5 @@ def _faulty(logits, target, k, chosen, fused=reductions.fused):
 
 if "FUSED_FAULT" in os.environ:
     reductions.fused = _faulty
-if "NAN_AT_TOKEN" in os.environ:
-    Pipeline.collect = _collect_with_nan
+if "POISONED" in os.environ:
+    Pipeline.collect, Pipeline.finish = _collect_badly, _finish_forgetfully

@@ -3,17 +3,24 @@
 import contextlib
 import inspect
 import runpy
+import sys
 
 from tests.runner.environment import ROOT
 from tests.runner.events import play
 from tests.support.recorder import Recorder
-from vllm_gaudi_logprobs.plugin import drift, seams
+from tests.support.sabotage import Sabotage
+from vllm_gaudi_logprobs.plugin import drift, parts, seams
 
 _start_up = None
 
 
 def runner_of(llm):
     return llm.llm_engine.model_executor.driver_worker.worker.model_runner
+
+
+def leave_out_workaround(name):
+    (part,) = [part for part in parts.OPTIONAL if part.name == f"the workaround {name}"]
+    part.patches.clear()
 
 
 def record_start_up():
@@ -92,6 +99,26 @@ def _note_gathers(worker):
         return type(group).all_gather(group, tensor, dim)
 
     group.all_gather = all_gather
+
+
+def play_sabotaged(llm, rank, call, events):
+    """That rank's device call of this number fails late. Also returns how many it made."""
+    llm.collective_rpc(_sabotage, args=(rank, call))
+    try:
+        done = play(llm, events)
+    finally:
+        calls = llm.collective_rpc(_end_sabotage)[rank]
+    return done, calls
+
+
+def _sabotage(worker, rank, call):
+    faults = sys.modules["habana_frameworks.torch.faults"]
+    worker.sabotage = Sabotage(faults, call if worker.rank == rank else None).__enter__()
+
+
+def _end_sabotage(worker):
+    worker.sabotage.__exit__(None, None, None)
+    return worker.sabotage.calls
 
 
 def break_the_last_ranks_head_once(llm):

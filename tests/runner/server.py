@@ -84,10 +84,12 @@ class Server:
         )
 
 
-POISON = 1003  # a prompt with this token gets NaN scores from a `poisoned` server
+# A prompt with one of these tokens fails for that cause on a `poisoned` server.
+POISONS = {"nan": 1003, "device": 1004, "layout": 1005, "no_result": 1006}
+POISON = POISONS["nan"]
 
 
 def poisoned(model, *flags, **env):
     flags += ("--enforce-eager", "--max-logprobs", "-1")
     flags += ("--worker-extension-cls", "tests.runner.injected.Faults")
-    return Server(model, *flags, env={"NAN_AT_TOKEN": str(POISON), **env})
+    return Server(model, *flags, env={"POISONED": "1", **env})

@@ -4,10 +4,13 @@ import pytest
 
 from tests.runner import probes
 from tests.runner.adapters import RANK, make_adapter
-from tests.runner.environment import LAZY, STOCK
-from tests.runner.events import add
+from tests.runner.environment import ARRAYS, LAZY, STOCK
+from tests.runner.events import add, preempt, steps
 from tests.runner.harness import NGRAM, Engine
+from tests.support.arrays import ask_for
 from tests.support.models import Checkpoint, prompt_of
+from tests.support.renaming import assert_each_renaming_is_noticed
+from vllm_gaudi_logprobs.plugin import drift, seams
 
 REQUESTS = [(prompt_of(600), 20), (prompt_of(31), 0), (prompt_of(50), None), (prompt_of(129), 1)]
 BATCHED = {"VLLM_PROMPT_BS_BUCKET_MAX": "4"}
@@ -53,7 +56,10 @@ def test_logprobs_modes(llama, mode):
     prompt = prompt_of(300)
     with Engine(llama, logprobs_mode=mode) as engine:
         output = engine.play(add("a", prompt, 2, logprobs=0))["a"]
-        engine.assert_right(output, 2, llama.reference(prompt, raw_logits=mode.endswith("logits")))
+        reference = llama.reference(prompt, raw_logits=mode.endswith("logits"))
+        engine.assert_right(output, 2, reference)
+        ask = ask_for(300, 2, m=4, entropy=True)
+        engine.assert_right(engine.play(add("a", prompt, ask))["a"], ask, reference)
     # vllm-gaudi ignores the mode for sampled tokens: their best logit would be positive.
     assert all(entry.logprob < 0 for entry in output.outputs[0].logprobs[0].values())
 
@@ -89,6 +95,18 @@ def test_speculative_decoding(llama):
         engine.assert_greedy(done["a"], 12)
 
 
+def assert_reuses_and_gives_arrays(engine, model=None, lora=None):
+    """In several chunks; then after a preemption, from cached scores, and from a start offset."""
+    prefix, cached = prompt_of(400, "shared"), []
+    for number, options in enumerate([{"m": 20}, {}, {"start": 300, "m": 3}]):
+        prompt, ask = prefix + prompt_of(200, number), ask_for(600, 5, entropy=True, **options)
+        done = engine.play(add("a", prompt, ask, lora=lora), steps(1), preempt())
+        engine.assert_right(done["a"], ask, (model or engine.checkpoint).reference(prompt))
+        cached.append(done["a"].num_cached_tokens)
+        assert number or done.preempted
+    assert cached == [0, 384, 256]
+
+
 @pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_heads(ranks, head, tmp_path):
@@ -96,10 +114,11 @@ def test_heads(ranks, head, tmp_path):
     model = Checkpoint.random(tmp_path, **HEADS[head])
     no_window = {"sliding_window": None}  # vllm-gaudi's unfused attention has no mask for one
     with Engine(
-        model, tensor_parallel_size=ranks, max_logprobs=-1, hf_overrides=no_window
+        model, ARRAYS, tensor_parallel_size=ranks, max_logprobs=-1, hf_overrides=no_window
     ) as engine:
         assert engine.log.count(f"fused scorer on {ranks} vocabulary shard(s)") == ranks
         engine.score(*REQUESTS)
+        assert_reuses_and_gives_arrays(engine)
         engine.assert_right(engine.play(add("a", prompt_of(9), -1))["a"], 1000)
         if ranks == 2:
             _, gathered = engine.run(probes.play_noting_gathers, [add("a", prompt_of(600, 1), 8)])
@@ -132,6 +151,7 @@ def test_lora_on_two_ranks_gathers_the_logits(tmp_path):
         done = engine.play(add("a", prompt, 2, lora=lora), add("b", prompt, 2))
         engine.assert_right(done["a"], 2, merged.reference(prompt))
         engine.assert_right(done["b"], 2)
+        assert_reuses_and_gives_arrays(engine, merged, lora)
         assert_one_ranks_exception_fails_one_request(engine)
 
 
@@ -151,17 +171,22 @@ def test_two_ranks_in_lazy_mode(llama):
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
-def test_a_kv_connector_hit_fails_that_request_alone(llama, async_scheduling):
+def test_a_kv_connectors_hit_is_declined_unless_another_server_prefilled(llama, async_scheduling):
     connector = {
         "kv_connector": "ClaimsOneBlock",
         "kv_connector_module_path": "tests.runner.injected",
         "kv_role": "kv_both",
     }
+    prefilled = {"kv_transfer_params": {"do_remote_prefill": True}}
     with Engine(llama, kv_transfer_config=connector, async_scheduling=async_scheduling) as engine:
-        done = engine.play(add("remote", prompt_of(200), 1), add("local", prompt_of(200), 1))
-        assert done["remote"].outputs[0].finish_reason == "error"
-        assert "request 'remote' gets no prompt logprobs: part of the prompt" in engine.log
-        engine.assert_right(done["local"], 1)
+        done = engine.play(
+            add("remote prefill", prompt_of(201), 1, extra_args=prefilled),
+            add("remote scored", prompt_of(202), 1),
+            add("remote unscored", prompt_of(203), None),
+        )
+        assert "part of the prompt" in done["remote prefill"].outputs[0].stop_reason
+        engine.assert_right(done["remote scored"], 1)
+        assert [done[f"remote {n}"].num_cached_tokens for n in ("scored", "unscored")] == [0, 128]
         engine.score(*REQUESTS)
 
 
@@ -170,6 +195,12 @@ def test_an_oversized_result_is_refused_offline(llama):
         with pytest.raises(ValueError, match=r"needs 4\.6 MiB .*_MAX_HOST_MB is 1"):
             engine.play(add("a", prompt_of(600), -1))
         engine.score(*REQUESTS)
+
+
+def test_no_seam_has_drifted_and_renaming_any_member_is_noticed(tmp_path, monkeypatch):
+    assert drift.survey() == {}
+    gaudi = [seam for seam, (module, _) in seams.OWNERS.items() if module.startswith("vllm_gaudi")]
+    assert_each_renaming_is_noticed(gaudi, tmp_path, monkeypatch)
 
 
 def test_the_double_has_the_real_signatures(llama):

@@ -5,10 +5,21 @@ import json
 import pytest
 
 from tests.runner import probes
-from tests.runner.events import abort, add, dummy_step, limit_chunks, preempt, steps, until_decoding
+from tests.runner.events import (
+    abort,
+    add,
+    dummy_step,
+    limit_chunks,
+    preempt,
+    reset,
+    scale_the_head,
+    sleep,
+    steps,
+    until_decoding,
+)
 from tests.runner.harness import Engine
 from tests.support.checks import assert_positions
-from tests.support.models import prompt_of
+from tests.support.models import Checkpoint, prompt_of
 
 LONG, SHORT = prompt_of(600), prompt_of(40)
 
@@ -17,6 +28,11 @@ LONG, SHORT = prompt_of(600), prompt_of(40)
 def engine(request, llama):
     with Engine(llama, async_scheduling=request.param == "async") as engine:
         yield engine
+
+
+@pytest.fixture(autouse=True)
+def empty_caches(engine):
+    engine.play(reset())
 
 
 @pytest.mark.parametrize("k", [0, 1, 20])
@@ -120,7 +136,9 @@ def test_a_long_prompt_beside_structured_output(engine, max_tokens):
     engine.assert_greedy(done["a"], max_tokens)
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("nan", "are NaN"), ("shape", "prefill layout")])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("nan", "its scores are NaN"), ("shape", "the runner's prefill layout")]
+)
 def test_a_bad_forward_fails_that_request_alone(engine, fault, cause):
     bad = [*SHORT[:20], 999, *SHORT[20:]]
     assert 999 not in SHORT
@@ -130,9 +148,32 @@ def test_a_bad_forward_fails_that_request_alone(engine, fault, cause):
         assert done["bad"].outputs[0].finish_reason == "error"
         engine.assert_right(done["before"], 1)
         engine.assert_right(done["after"], 0)
-    (line,) = [line for line in engine.log.splitlines() if cause in line]
+    assert cause in done["bad"].outputs[0].stop_reason
+    (line,) = [line for line in engine.log.splitlines() if f"logprobs: {cause}" in line]
     assert "request 'bad'" in line
     engine.score((bad, 2))
+
+
+def test_endings_that_arrive_together_compute_their_prefix_once(engine):
+    done = engine.score(*((LONG + prompt_of(5, seed), 1) for seed in range(4)), max_tokens=1)
+    assert sum(count for step in done.schedule for _, count in step.values()) == 605 + 3 * 93
+
+
+@pytest.mark.parametrize("interruption", ["reset", "sleep"])
+def test_no_score_outlives_the_weights_that_made_it(engine, interruption):
+    halved = Checkpoint(engine.checkpoint.path)
+    halved.model.lm_head.weight.data *= 0.5
+    engine.score((LONG, 1))
+    start = [add("a", LONG + SHORT * 9, 1), steps(1), scale_the_head(0.5)]
+    try:
+        done = engine.play(
+            *start, reset() if interruption == "reset" else sleep(), add("b", LONG, 1)
+        )
+    finally:
+        engine.play(scale_the_head(2))
+    assert done.forced == ["a"]
+    for output in done.values():
+        engine.assert_right(output, 1, halved.reference(list(output.prompt_token_ids)))
 
 
 def test_a_step_in_which_nobody_asks_issues_no_device_op(engine):

@@ -3,18 +3,22 @@ import random
 import pytest
 
 from tests.runner import probes
-from tests.runner.environment import LAZY, WARM_UP
+from tests.runner.environment import ARRAYS, LAZY, WARM_UP
 from tests.runner.events import add
 from tests.runner.harness import Engine
+from tests.support.arrays import ask_for
 from tests.support.models import Checkpoint, prompt_of
 
 SMALL = {"enforce_eager": False, "max_model_len": 640, "max_num_batched_tokens": 512}
 
 
-def random_requests(count):
+def random_requests(count, with_extras=False):
     choose = random.Random(0)
     lengths = [choose.randint(1, choose.choice([60, 60, 630])) for _ in range(count)]
-    return [(prompt_of(length, i), choose.randint(0, 20)) for i, length in enumerate(lengths)]
+    asks = [choose.randint(0, 20) for _ in lengths]
+    for i in range(0, count, 8) if with_extras else ():
+        asks[i] = ask_for(lengths[i], asks[i], m=choose.choice([0, 1, 5, 20]), entropy=True)
+    return [(prompt_of(length, i), asks[i]) for i, length in enumerate(lengths)]
 
 
 @pytest.mark.parametrize(
@@ -32,11 +36,9 @@ def random_requests(count):
 )
 def test_no_op_shape_is_new_after_warm_up(llama, env, lora, count, tmp_path):
     model = Checkpoint.random(tmp_path, vocab_size=1024) if lora else llama
-    env, requests = env | LAZY | WARM_UP, random_requests(count)
+    env, requests = env | LAZY | WARM_UP | ARRAYS, random_requests(count, with_extras=True)
     with Engine(model, env, probes.record_start_up, enable_lora=lora, **SMALL) as engine:
-        assert (
-            "16 shapes (up to 512 rows, k in [0, 1, 8, 20]) warmed up; a tile needs" in engine.log
-        )
+        assert "28 shapes (up to 512 rows, k in [0, 1, 8, 20], with and without" in engine.log
         warm_ops, warm_breaches = engine.run(probes.start_up_record)
         events = [add(f"r{i}", prompt, k, max_tokens=1) for i, (prompt, k) in enumerate(requests)]
         done, ops, _, breaches = engine.run(probes.play_recorded, events)

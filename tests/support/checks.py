@@ -34,7 +34,7 @@ def assert_rows(rows, prompt, reference, ask, tolerance=FP32):
         expected = reference.gather(1, ids.clamp(min=0)).where(ids >= 0, -torch.inf)
         torch.testing.assert_close(torch.tensor(rows.chosen), expected, **close)
     if ask.entropy:
-        expected = torch.distributions.Categorical(logits=reference).entropy()
+        expected = torch.special.entr(reference.softmax(-1)).sum(-1)
         torch.testing.assert_close(torch.tensor(rows.entropy[:, 0]), expected, **close)
 
 

@@ -12,7 +12,7 @@ from ...scoring.failure import Failure
 # The hash covers the adapter's name, `cache_salt` and any images.
 Key = tuple[bytes, int]
 
-# What Python and the allocator take for an entry beside its numbers; about 1,400 when measured.
+# What Python and the allocator take for an entry beside its numbers; tracemalloc sees about 1,150.
 _OVERHEAD_BYTES = 2048
 
 

@@ -1,0 +1,89 @@
+"""Random schedules on the real runner. Set SCHEDULES for a longer run, over every combination."""
+
+import collections
+import itertools
+import os
+import random
+
+import pytest
+
+from tests.runner import events
+from tests.runner.environment import ARRAYS, LAZY
+from tests.runner.harness import Engine
+from tests.support.schedules import STEPS, draw_cache_size, draw_requests, draw_resets
+from vllm_gaudi_logprobs.scoring.ask import Ask
+
+BATCHED = {"VLLM_PROMPT_BS_BUCKET_MAX": "4"}
+LAYOUTS = {
+    "padded": {},
+    "batched": BATCHED,
+    "merged": {"VLLM_MERGED_PREFILL": "1"},
+    "flat": BATCHED | {"VLLM_FLATTEN_INPUT": "1"},
+}
+ENGINES = list(itertools.product(LAYOUTS, ["sync", "async"], ["eager", "lazy"]))
+if "SCHEDULES" not in os.environ:  # every pair of choices still meets
+    ENGINES = [ENGINES[number] for number in (0, 3, 5, 6, 8, 11, 13, 14)]
+EACH = max(6, -(-int(os.environ.get("SCHEDULES", "0")) // len(ENGINES)))
+KINDS = {"abort", "natural preemption", "forced preemption", "reuse", "chunk inside a block"}
+
+
+def play(engine, seed, by_priority):
+    """Returns how often each kind of event happened."""
+    choose = random.Random(seed)
+    requests, resets = draw_requests(choose, 128), draw_resets(choose)
+    script = [
+        events.limit_steps(choose.choice([77, 200, 333, 700, 700])),
+        events.limit_chunks(choose.choice([0, 0, 100, 128])),
+        events.limit_score_cache(draw_cache_size(choose, 128)),
+    ]
+    for now in range(STEPS):
+        for r in requests:
+            options = {
+                "max_tokens": r.max_tokens,
+                "logprobs": 0,
+                "priority": r.priority * by_priority,
+            }
+            script += [events.add(r.name, r.prompt, r.ask, **options)] * (now == r.arrives)
+            script += [events.abort(r.name)] * (now == r.aborted_at)
+        script += [events.reset()] * (now in resets) + [events.steps(1)]
+    done = engine.play(*script)
+
+    seen = collections.Counter({"schedules": 1, "natural preemption": len(done.preempted)})
+    seen["forced preemption"] = len(done.forced)
+    for request in requests:
+        if request.name not in done:
+            assert request.aborted_at is not None
+            seen["abort"] += 1
+            continue
+        output, ask = done[request.name], request.ask
+        engine.assert_right(output, ask)
+        engine.assert_greedy(output, request.max_tokens)
+        start = ask.start if isinstance(ask, Ask) else 0
+        seen["reuse"] += ask is not None and output.num_cached_tokens > start
+    chunks = [chunk for step in done.schedule for chunk in step.values()]
+    seen["chunk inside a block"] = sum(start % 128 > 0 and count > 1 for start, count in chunks)
+    return seen
+
+
+@pytest.mark.parametrize(("layout", "scheduling", "mode"), ENGINES)
+def test_every_score_and_token_is_right(llama, layout, scheduling, mode):
+    by_priority = layout in ("padded", "merged")
+    with Engine(
+        llama,
+        LAYOUTS[layout] | (LAZY if mode == "lazy" else {}) | ARRAYS,
+        enforce_eager=mode == "eager",
+        async_scheduling=scheduling == "async",
+        scheduling_policy="priority" if by_priority else "fcfs",
+        max_model_len=640,
+        max_num_batched_tokens=768,
+        num_gpu_blocks_override=7,
+        scheduler_reserve_full_isl=False,  # else no request is preempted in mid-prefill
+    ) as engine:
+        seen = collections.Counter()
+        for number in range(EACH + 30):
+            if number >= EACH and seen.keys() >= KINDS:
+                break
+            print("schedule", seed := f"{layout} {scheduling} {mode} {number}")
+            seen += play(engine, seed, by_priority)
+    print(dict(seen))
+    assert seen.keys() >= KINDS
