@@ -16,7 +16,7 @@ from vllm_gaudi_logprobs.plugin.scheduler.reuse import reuse_of
 from vllm_gaudi_logprobs.scoring.ask import Ask
 
 PREFIX = prompt_of(64)
-FIRST, SECOND = (PREFIX + [1] + prompt_of(9, seed) for seed in range(2))
+FIRST, SECOND = ([*PREFIX, 1, *prompt_of(9, seed)] for seed in range(2))
 
 
 @pytest.fixture(params=["sync", "async"])

@@ -144,6 +144,18 @@ def scale_the_head(llm, done, factor):
 
 
 @_event
+def soil_kv_cache(llm, done):
+    """So that even one slot shows if it is read before it is written."""
+
+    def fill(worker):
+        for layer in worker.model_runner.kv_caches:
+            for part in layer[:2]:
+                part.data.fill_(30)
+
+    llm.collective_rpc(fill)
+
+
+@_event
 def until_decoding(llm, done, req_id):
     """A grammar compiles in the background, so its request starts after any number of steps."""
     while not scheduler_of(llm).requests[req_id].num_output_tokens:

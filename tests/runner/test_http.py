@@ -147,7 +147,9 @@ def test_the_openai_client_raises_on_a_failure(client, llama):
 def test_too_many_entries_get_http_400_with_nothing_computed(server, stream):
     refusals = 'gaudi_logprobs_refusals_total{cause="max_entries"'
     before = [metric(server, name) for name in ("vllm:prompt_tokens_total", refusals)]
-    cases = list(bodies(["x" * 200], [PROMPT[:200]], 500, n=4).values())
+    routes = bodies(["x" * 200], [PROMPT[:200]], 500, n=4)
+    # vLLM itself refuses a stream with `prompt_logprobs` above 0.
+    cases = [routes[name] for name in routes if not stream or name not in ("completions", "chat")]
     cases.append(bodies([""], [PROMPT[:200]] * 4, 500)["echo"])  # each prompt alone would pass
     for path, body in cases:
         answer = post(server, path, **body, stream=stream)

@@ -11,7 +11,7 @@ import pytest
 
 from tests.runner import probes
 from tests.runner.adapters import RANK, make_adapter
-from tests.runner.events import abort, add, limit_chunks, limit_steps, preempt, reset, steps
+from tests.runner.events import add, limit_chunks, preempt, reset, soil_kv_cache, steps
 from tests.runner.harness import Engine
 from tests.support.arrays import ask_for
 from tests.support.models import Checkpoint, prompt_of
@@ -35,7 +35,7 @@ def merged_prefill_reads_past_context(engine, folder):
     engine.assert_right(done["b"], 1)
 
 
-@case("not close|prefill layout", MERGED, enable_lora=True, max_lora_rank=RANK)
+@case("dispatch_bgmv", MERGED, enable_lora=True, max_lora_rank=RANK)
 def merged_prefill_mixes_adapters(engine, folder):
     lora, merged = make_adapter(engine.checkpoint, folder, 1, ["v_proj", "down_proj"])
     done = engine.play(add("a", SHORT, 1, lora=lora), add("b", SHORT, 1))
@@ -67,7 +67,7 @@ def reset_with_a_token_in_flight(engine, folder):
 @case("not close", async_scheduling=False, max_num_batched_tokens=1024)
 def prefix_read_before_its_prefill(engine, folder):
     decodes = [add(f"d{n}", prompt_of(9, n), None, max_tokens=(2, 2, 9)[n]) for n in range(3)]
-    pair = [add(name, prompt_of(384) + prompt_of(20, name), 1) for name in "ab"]
+    pair = [add(name, prompt_of(385) + prompt_of(20, name), 1) for name in "ab"]
     done = engine.play(*decodes, steps(2), *pair)
     assert done.schedule[2].keys() == {"d2", "a", "b"} and done["b"].num_cached_tokens == 384
     engine.assert_right(done["a"], 1)
@@ -79,7 +79,7 @@ def prefix_read_before_its_decode(engine, folder):
     # The first sampled token is the block's last, and it is computed in the second step.
     first = add("a", prompt_of(127), None, max_tokens=4, allowed_token_ids=[5])
     prompt, ask = [*prompt_of(127), 5, *prompt_of(200)], ask_for(328, 1, 128)
-    done = engine.play(first, steps(1), limit_steps(200), add("b", prompt, ask))
+    done = engine.play(soil_kv_cache(), first, steps(1), add("b", prompt, ask))
     assert done.schedule[1].keys() == {"a", "b"}
     engine.assert_right(done["b"], ask)
     assert engine.play(add("c", prompt[:140], None))["c"].num_cached_tokens == 128
@@ -89,15 +89,16 @@ def prefix_read_before_its_decode(engine, folder):
     "not close",
     async_scheduling=False,
     scheduling_policy="priority",
-    max_model_len=512,
-    num_gpu_blocks_override=5,
+    max_model_len=640,
+    max_num_batched_tokens=512,
+    num_gpu_blocks_override=6,
     scheduler_reserve_full_isl=False,
 )
 def prefix_cached_but_never_written(engine, folder):
-    # In the third step "late" gets a third block, the last one, and is then preempted for "urgent".
-    prompt, ask = prompt_of(500), ask_for(500, 1, 400)
-    late, urgent = add("late", prompt, ask, priority=1), add("urgent", prompt_of(200), None)
-    done = engine.play(limit_chunks(128), late, steps(1), urgent, steps(2), abort("urgent"))
+    # In the third step "late" gets the last two blocks, and then "urgent" needs one.
+    prompt, ask = prompt_of(600), ask_for(600, 1, 500)
+    late, urgent = add("late", prompt, ask, priority=1), add("urgent", prompt_of(140), None)
+    done = engine.play(limit_chunks(128), late, steps(1), urgent, steps(1), limit_chunks(256))
     assert done.preempted == ["late"]
     engine.assert_right(done["late"], ask)
 
@@ -125,4 +126,5 @@ def test_case(name, is_applied, llama, tmp_path):
             return
         with pytest.raises(Exception) as failure:
             scenario(engine, tmp_path)
-    assert re.search(symptom, f"{failure.value!r}\n{failure.value.__cause__}"), failure.value
+    print(seen := f"{failure.value!r}\n{failure.value.__cause__}")
+    assert re.search(symptom, seen)

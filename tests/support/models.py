@@ -54,6 +54,7 @@ def _byte_tokenizer(vocab_size):
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.BPE({symbol: number for number, symbol in enumerate(symbols)}, [])
     )
+    tokenizer.add_tokens(symbols[-8:])  # so that a text can name them
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     return transformers.PreTrainedTokenizerFast(

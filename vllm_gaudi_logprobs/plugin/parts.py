@@ -75,6 +75,12 @@ _OTHER_WORKAROUNDS = (
         "with VLLM_MERGED_PREFILL and LoRA, a request may fail or run with another's adapter",
     ),
     _workaround(
+        "eagle_stops_on_batched_prefill",
+        s.WORKER,
+        (s.MergingRunner, s.PrefillContents, s.SamplingRunner),
+        "with Eagle and batched or merged prefill, two prompts in a step may stop the engine",
+    ),
+    _workaround(
         "extra_tokens_after_preemption",
         s.WORKER,
         _SLOTS,
