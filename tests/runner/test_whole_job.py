@@ -1,0 +1,57 @@
+"""The whole-job benchmark at its smallest. Only counts are checked, never times."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+from importlib import metadata
+
+import pytest
+
+from tests.runner.environment import ROOT
+from tests.support.models import Checkpoint
+
+
+@pytest.fixture(scope="module")
+def benchmark(tmp_path_factory):
+    """A tiny model, with a real tokenizer so that the prompts have their intended lengths."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    model = Checkpoint.random(tmp_path_factory.mktemp("model"), vocab_size=len(tokenizer)).path
+    tokenizer.save_pretrained(model)
+
+    def run(flags):
+        command = [sys.executable, ROOT / "benchmarks/whole_job.py", "--json", "--model", model]
+        output = subprocess.run([*command, *flags.split()], stdout=subprocess.PIPE, check=True)
+        print(output.stdout.decode())
+        return json.loads(output.stdout)
+
+    return run
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("lm_eval"), reason="needs lm-eval[api]")
+def test_only_the_shared_context_is_saved_and_no_run_inherits_a_cache(benchmark):
+    report = benchmark("--only lm-eval --questions 2 --windows 3 --repeats 2")
+
+    def tokens(task, concurrency):
+        rows = report["lm-eval"][task][concurrency].values()
+        assert all(row["padded_tokens"]["min"] >= row["tokens"]["max"] for row in rows)
+        return [row["tokens"]["runs"] for row in rows]
+
+    for concurrency in ("1", "16"):
+        (stock,), (no_reuse,), (plugin,) = tokens("multiple choice", concurrency)
+        assert stock == no_reuse and 650 < stock / 8 < 750
+        assert stock / 8 < plugin < stock / 2
+        assert tokens("perplexity", concurrency) == [[768], [768, 768], [768, 768]]
+    assert report["headline"]["choices_changed"] == 0
+
+
+@pytest.mark.skipif(metadata.version("vllm") < "0.26", reason="needs endpoint plugins")
+def test_both_routes_do_the_same_work(benchmark):
+    report = benchmark("--only arrays --rows 200 --entries 100000 --array-repeats 2")
+    objects, arrays, tenth, large = report["arrays"].values()
+    assert objects["tokens"]["runs"] == arrays["tokens"]["runs"] == [201, 201]
+    assert arrays["array_bytes"]["median"] == 200 * 101 * 8
+    assert (tenth["entries"]["median"], large["entries"]["median"]) == (10_000, 100_000)
+    assert report["headline"]["array_byte_saving"] > 1
