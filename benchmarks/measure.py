@@ -22,6 +22,18 @@ def seconds(run: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
+def take_turns(
+    runs: dict[str, Callable[[], object]], turns: dict[str, int], device: torch.device
+) -> dict[str, list[float]]:
+    """Each run's times. Every other turn goes backwards, so that no run is always the first."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for turn in range(max(turns.values())):
+        for name in list(runs)[:: -1 if turn % 2 else 1]:
+            if turn < turns[name]:
+                times[name].append(seconds(runs[name], device))
+    return times
+
+
 def watch(run: Run, device: torch.device) -> tuple[float, int, list[Rows]]:
     """Seconds, the most that torch's allocator held beyond the inputs, and what `run` returned."""
     results: list[Rows] = []

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from vllm_gaudi_logprobs.scoring.scorer import Head, Scorer
 from vllm_gaudi_logprobs.scoring.shapes import Shapes
 
 Method = Callable[["Workload", Head], list[Rows]]
+
+CHOSEN = 32  # ids for each row, when the extras are asked for
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Workload:
                 output = torch.randn(*padded.shape, hidden_size, generator=random).to(weight)
                 chunk = Chunk(str(number), prompt, self.ask, start, len(tokens))
                 self.steps[-1].append(Forward(chunk, padded.to(weight.device), output))
+        ids = (torch.randint(vocab_size, (n - 1, CHOSEN), generator=random) for n in lengths)
+        self.asks_with_extras = [Ask(k, chosen=part.int().numpy(), entropy=True) for part in ids]
 
     def pieces(self, rows: int | None) -> Iterator[tuple[Chunk, range, Tensor]]:
         """Each forward's rows, whole, or `rows` at a time and padded to a multiple of 128."""
@@ -97,12 +101,15 @@ def per_request(reduce: Callable, rows: int | None, execution: Execution) -> Met
     return run
 
 
-def plugin(reduce: Reduction, rows: int, execution: Execution) -> Method:
+def plugin(reduce: Reduction, rows: int, execution: Execution, extras: bool = False) -> Method:
+    shapes = Shapes(rows, max_k=CHOSEN if extras else 20, extras=extras)
+
     def run(work: Workload, head: Head) -> list[Rows]:
-        pipeline = Pipeline(Scorer(head, reduce, execution), {}, Shapes(rows, max_k=20))
-        results = [Accumulator(prompt, work.ask, math.inf) for prompt in work.prompts]
+        pipeline = Pipeline(Scorer(head, reduce, execution), {}, shapes)
+        asks = work.asks_with_extras if extras else [work.ask] * len(work.prompts)
+        results = [Accumulator(*pair, math.inf) for pair in zip(work.prompts, asks, strict=True)]
         for step in work.steps:
-            pipeline.begin(forward.chunk for forward in step)
+            pipeline.begin(replace(f.chunk, ask=asks[int(f.chunk.req_id)]) for f in step)
             scheduled = {forward.chunk.req_id: forward.chunk.length for forward in step}
             pipeline.expect((([f.chunk.req_id], f.token_ids) for f in step), scheduled)
             for forward in step:

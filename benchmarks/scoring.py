@@ -14,6 +14,7 @@ import measure
 import methods
 import torch
 from methods import Method, Workload
+from spread import Spread, ratio, spread
 from tables import plot, show
 
 from vllm_gaudi_logprobs.hpu import hpu_execution
@@ -26,6 +27,7 @@ KS = (1, 20)
 ROWS = 512
 STOCK, COMPILED, PADDED = "stock, eager", "stock, compiled", "padded per request"
 PLAIN, FUSED = "plugin, plain", "plugin, fused"
+EXTRAS, WHOLE, TILED = "fused, with extras", "matmul, whole", "matmul, tiled"
 
 
 class Bench:
@@ -35,7 +37,8 @@ class Bench:
         if self.device.type == "hpu":
             self.execution = hpu_execution(may_compile=True)
         self.dtype = torch.float32 if self.device.type == "cpu" else torch.bfloat16
-        self.tokens, self.turns = options.tokens, 2 if options.quick else 5
+        self.tokens, self.turns = options.tokens, options.turns or (2 if options.quick else 5)
+        self.few_turns = (self.turns + 1) // 2  # for the comparisons with a wide margin
         random = torch.Generator().manual_seed(0)
         weight = torch.randn(options.vocab, options.hidden, generator=random)
         self.weight = (weight * 2 / options.hidden**0.5).to(self.dtype).to(self.device)
@@ -62,48 +65,58 @@ class Bench:
         }
 
     def race(self, title: str, work: Workload, entries: dict[str, Method], turns: int) -> dict:
-        """One watched run each, for memory and agreement, then `turns` more in rotation: just one
-        for the slow baselines, whose times lie far from ours. The best time counts."""
+        """One watched run each, for memory and agreement, then `turns` timed ones in rotation.
+        The watched run may compile, so its time counts only if there is no other."""
         print(f"{title} ...", file=sys.stderr, flush=True)
         runs = {name: functools.partial(run, work, self.head) for name, run in entries.items()}
-        found: dict[str, dict[str, float]] = {}
-        expected = None
+        watched, expected = {}, None
         for name, run in runs.items():
             seconds, peak, results = measure.watch(run, self.device)
             if results:
                 expected = expected or results
                 measure.check_agreement(name, results, expected, self.dtype)
-            found[name] = {"seconds": seconds, "peak_bytes": peak}
-        for turn, name in itertools.product(range(turns), runs):
-            if turn == 0 or name not in (STOCK, COMPILED, PADDED, PLAIN):
-                seconds = measure.seconds(runs[name], self.device)
-                found[name]["seconds"] = min(found[name]["seconds"], seconds)
-        return found
+            watched[name] = seconds, peak
+        # Beside the matmuls, the slow baselines feed no ratio of times, so one turn is enough.
+        once = (STOCK, COMPILED, PADDED, PLAIN) if WHOLE in runs else ()
+        counts = {name: 1 if name in once else turns for name in runs}
+        times = measure.take_turns(runs, counts, self.device)
+        return {
+            name: {**timed("seconds", times[name] or [seconds]), "peak_bytes": peak}
+            for name, (seconds, peak) in watched.items()
+        }
 
-    def long_prompt(self, k: int) -> dict:
+    def long_prompt(self, k: int, baselines: bool) -> dict:
         work = self.work([self.tokens + 1], k)
+        scorers = {name: run for name, run in self.methods().items() if baselines or name == FUSED}
         entries = {
-            "matmul, whole": methods.matmul(None, self.execution),
-            "matmul, tiled": methods.matmul(ROWS, self.execution),
-            **self.methods(),
+            **scorers,
+            EXTRAS: methods.plugin(self.fused, ROWS, self.execution, extras=True),
+            TILED: methods.matmul(ROWS, self.execution),
+            WHOLE: methods.matmul(None, self.execution),
         }
         found = self.race(f"{self.tokens} rows, k = {k}", work, entries, self.turns)
+        if baselines:
+            for name, times in self.after_matmul(work, entries).items():
+                found[name] |= timed("seconds_after_matmul", times)
+        return found
 
-        # Timed on logits made beforehand, which is steadier than a difference of two long times.
-        logits = self.head.project(work.steps[0][0].output[0], None)
+    def after_matmul(self, work: Workload, entries: dict[str, Method]) -> dict[str, list[float]]:
+        """Timed on logits made beforehand: steadier than a difference of two long times."""
+        logits, times = self.head.project(work.steps[0][0].output[0], None), {}
         for name in (STOCK, FUSED):
             parts = [logits] if name == STOCK else [part.clone() for part in logits.split(ROWS)]
             self.execution.settle()
             supply = itertools.cycle(parts)
             head = self.head_of(lambda hidden, supply=supply: next(supply))
             run = functools.partial(entries[name], work, head)
-            found[name]["seconds_after_matmul"] = measure.seconds(run, self.device)
-        return found
+            times[name] = [measure.seconds(run, self.device) for _ in range(self.few_turns)]
+        return times
 
     def short_prompts(self, k: int) -> dict:
         entries = {name: run for name, run in self.methods().items() if name in (PADDED, FUSED)}
         count = self.tokens // 64
-        return self.race(f"{count} short prompts, k = {k}", self.work([31] * count, k), entries, 1)
+        work = self.work([31] * count, k)
+        return self.race(f"{count} short prompts, k = {k}", work, entries, self.few_turns)
 
     def counts(self) -> dict:
         """Neither count depends on the logits' values, so the head is a stub."""
@@ -147,27 +160,39 @@ class Bench:
         return self.race("tile sizes", self.work([self.tokens + 1], 20), entries, self.turns)
 
 
-def headline(report: dict[str, Any]) -> dict[str, float]:
-    """Each figure is the worse of the two k."""
+def timed(field: str, times: list[float]) -> dict[str, Any]:
+    return {field: spread(times)["median"], f"{field}_runs": times}
+
+
+def ratios(report: dict[str, Any]) -> dict[str, Spread]:
+    """Times are divided turn by turn. Each figure is that of the k with the worse median."""
     long, short, counts = report["long"].values(), report["short"].values(), report["counts"]
 
-    def worst(runs: Any, baseline: str, field: str) -> float:
-        return min(run[baseline][field] / run[FUSED][field] for run in runs)
+    def over(above: dict, below: dict, field: str = "seconds") -> Spread:
+        return ratio(*(spread(row.get(f"{field}_runs", [row[field]])) for row in (above, below)))
 
-    def limit(run: dict) -> float:
-        return min(run["matmul, whole"]["seconds"], run["matmul, tiled"]["seconds"])
+    def median(figure: Spread) -> float:
+        return figure["median"]
+
+    def saving(runs: Any, baseline: str, field: str) -> Spread:
+        return min((over(run[baseline], run[FUSED], field) for run in runs), key=median)
+
+    def limit(run: dict) -> dict:
+        return min(run[WHOLE], run[TILED], key=lambda row: row["seconds"])
 
     figures = {
-        "time_over_matmul": max(run[FUSED]["seconds"] / limit(run) for run in long),
-        "reduce_speedup": worst(long, STOCK, "seconds_after_matmul"),
-        "memory_saving": worst(long, STOCK, "peak_bytes"),
-        "short_prompt_speedup": worst(short, PADDED, "seconds"),
-        "exchange_saving": worst([counts], STOCK, "bytes_sent"),
+        "time_over_matmul": max((over(run[FUSED], limit(run)) for run in long), key=median),
+        "time_with_extras": max((over(run[EXTRAS], run[FUSED]) for run in long), key=median),
     }
+    if counts:
+        figures["reduce_speedup"] = saving(long, STOCK, "seconds_after_matmul")
+        figures["memory_saving"] = saving(long, STOCK, "peak_bytes")
+        figures["short_prompt_speedup"] = saving(short, PADDED, "seconds")
+        figures["exchange_saving"] = saving([counts], STOCK, "bytes_sent")
     if report["lengths"]:
         *_, base, tenfold = (run[FUSED] for run in report["lengths"].values())
-        figures["time_at_10x_length"] = tenfold["seconds"] / base["seconds"]
-        figures["memory_at_10x_length"] = tenfold["peak_bytes"] / base["peak_bytes"]
+        figures["time_at_10x_length"] = over(tenfold, base)
+        figures["memory_at_10x_length"] = over(tenfold, base, "peak_bytes")
     return figures
 
 
@@ -186,6 +211,8 @@ def main() -> None:
     option = parser.add_argument
     option("--device", default="cpu", help="cpu (fp32 head), or hpu or cuda (bf16 head)")
     option("--quick", action="store_true", help="1,024 rows, fewer runs, and no sweep of lengths")
+    option("--only", choices=["overhead"], help="just the matmuls, the fused scorer and its extras")
+    option("--turns", type=multiple_of(1), help="timed runs of those (default: 5; 2 if --quick)")
     option("--json", action="store_true")
     option("--rows", type=multiple_of(128), nargs="+", help="also try these tile sizes")
     option("--plot", metavar="FILE", help="draw time and memory against prompt length")
@@ -197,25 +224,27 @@ def main() -> None:
         options.tokens = 1024 if options.quick else 4096
         if options.device == "hpu":  # stock's fp32 log-softmax must stay under 2 GiB there
             options.tokens = Shapes.fit(options.tokens, 0, options.vocab).rows // ROWS * ROWS
-    if options.plot and options.quick:
-        parser.error("--plot needs the sweep of lengths, which --quick leaves out")
+    if options.plot and (options.quick or options.only):
+        parser.error("--plot needs the sweep of lengths, which --quick and --only leave out")
 
     bench = Bench(options)
     report = {
         "conditions": {
             **{name: getattr(options, name) for name in ("device", "tokens", "hidden", "vocab")},
+            "turns": bench.turns,
             "dtype": str(bench.dtype),
             "compiler": bench.execution.compile_backend or "lazy graph",
             "host": f"{platform.machine()}, {os.cpu_count()} cores",
             "torch": torch.__version__,
         },
-        "long": {k: bench.long_prompt(k) for k in KS},
-        "short": {k: bench.short_prompts(k) for k in KS},
-        "counts": bench.counts(),
-        "lengths": {} if options.quick else bench.lengths(),
+        "long": {k: bench.long_prompt(k, baselines=not options.only) for k in KS},
+        "short": {} if options.only else {k: bench.short_prompts(k) for k in KS},
+        "counts": {} if options.only else bench.counts(),
+        "lengths": {} if options.quick or options.only else bench.lengths(),
         "tile_sizes": bench.tile_sizes(options.rows) if options.rows else {},
     }
-    report["headline"] = headline(report)
+    report["ranges"] = ratios(report)
+    report["headline"] = {name: figure["median"] for name, figure in report["ranges"].items()}
     print(json.dumps(report, indent=2) if options.json else show(report))
     if options.plot:
         plot(report, options.plot)

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from spread import spread, text
+
 _COLUMNS = {
-    "seconds": "{:.3f} s",
-    "seconds_after_matmul": "{:.3f} s after the matmul",
+    "seconds": "{} s",
+    "seconds_after_matmul": "{} s after the matmul",
     "peak_bytes": "{:,} bytes at peak",
     "shapes": "{} head shapes for 40 lengths",
     "bytes_sent": "{:,} bytes sent at TP 2",
@@ -23,10 +25,15 @@ def show(report: dict[str, Any]) -> str:
     for title, rows in tables.items():
         lines += ["", title] if rows else []
         for name, row in rows.items():
-            cells = [f"{_COLUMNS[field].format(value):>34}" for field, value in row.items()]
-            lines.append(f"  {name:20}{''.join(cells)}")
-    lines += ["", *(f"{name:22}{value:9.2f}" for name, value in report["headline"].items())]
+            cells = [f"{_cell(row, field):>34}" for field in _COLUMNS if field in row]
+            lines.append(f"  {name:20}{' '.join(cells)}")
+    lines += ["", *(f"{name:22}{text(figure)}" for name, figure in report["ranges"].items())]
     return "\n".join(lines)
+
+
+def _cell(row: dict[str, Any], field: str) -> str:
+    runs = row.get(f"{field}_runs")
+    return _COLUMNS[field].format(text(spread(runs)) if runs else row[field])
 
 
 def plot(report: dict[str, Any], path: str) -> None:

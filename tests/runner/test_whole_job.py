@@ -7,6 +7,7 @@ import sys
 from importlib import metadata
 
 import pytest
+from packaging.version import Version
 
 from tests.runner.environment import ROOT
 from tests.support.models import Checkpoint
@@ -47,8 +48,9 @@ def test_only_the_shared_context_is_saved_and_no_run_inherits_a_cache(benchmark)
     assert report["headline"]["choices_changed"] == 0
 
 
-@pytest.mark.skipif(metadata.version("vllm") < "0.26", reason="needs endpoint plugins")
 def test_both_routes_do_the_same_work(benchmark):
+    if Version(metadata.version("vllm")).release < (0, 26):
+        pytest.skip("endpoint plugins came with vLLM 0.26")
     report = benchmark("--only arrays --rows 200 --entries 100000 --array-repeats 2")
     objects, arrays, tenth, large = report["arrays"].values()
     assert objects["tokens"]["runs"] == arrays["tokens"]["runs"] == [201, 201]
