@@ -92,10 +92,10 @@ class Engine:
         else:
             assert_positions(output.prompt_logprobs, prompt, reference, k)
 
-    def assert_greedy(self, output, count):
+    def assert_greedy(self, output, count, model=None):
         """Each sampled token is the reference's best, near-ties aside."""
         sampled = list(output.outputs[0].token_ids)
-        scores = self.checkpoint.reference([*output.prompt_token_ids, *sampled])[-count:]
+        scores = (model or self.checkpoint).reference([*output.prompt_token_ids, *sampled])[-count:]
         assert len(sampled) == count, "another number of tokens"
         assert all(row[t] > row.max() - 2 * BF16 for row, t in zip(scores, sampled, strict=True)), (
             "a wrong token"

@@ -8,8 +8,10 @@ import random
 import pytest
 
 from tests.runner import events
+from tests.runner.adapters import RANK, make_adapter
 from tests.runner.environment import ARRAYS, LAZY
 from tests.runner.harness import Engine
+from tests.support.models import Checkpoint
 from tests.support.schedules import STEPS, draw_cache_size, draw_requests, draw_resets
 from vllm_gaudi_logprobs.scoring.ask import Ask
 
@@ -27,10 +29,11 @@ EACH = max(6, -(-int(os.environ.get("SCHEDULES", "0")) // len(ENGINES)))
 KINDS = {"abort", "natural preemption", "forced preemption", "reuse", "chunk inside a block"}
 
 
-def play(engine, seed, by_priority):
+def play(engine, seed, by_priority, adapters):
     """Returns how often each kind of event happened."""
     choose = random.Random(seed)
     requests, resets = draw_requests(choose, 128), draw_resets(choose)
+    loras = {request.name: choose.choice(adapters) for request in requests}
     script = [
         events.limit_steps(choose.choice([77, 200, 333, 700, 700])),
         events.limit_chunks(choose.choice([0, 0, 100, 128])),
@@ -43,7 +46,9 @@ def play(engine, seed, by_priority):
                 "logprobs": 0,
                 "priority": r.priority * by_priority,
             }
-            script += [events.add(r.name, r.prompt, r.ask, **options)] * (now == r.arrives)
+            script += [events.add(r.name, r.prompt, r.ask, loras[r.name][0], **options)] * (
+                now == r.arrives
+            )
             script += [events.abort(r.name)] * (now == r.aborted_at)
         script += [events.reset()] * (now in resets) + [events.steps(1)]
     done = engine.play(*script)
@@ -56,8 +61,9 @@ def play(engine, seed, by_priority):
             seen["abort"] += 1
             continue
         output, ask = done[request.name], request.ask
-        engine.assert_right(output, ask)
-        engine.assert_greedy(output, request.max_tokens)
+        model = loras[request.name][1]
+        engine.assert_right(output, ask, model.reference(request.prompt))
+        engine.assert_greedy(output, request.max_tokens, model)
         start = ask.start if isinstance(ask, Ask) else 0
         seen["reuse"] += ask is not None and output.num_cached_tokens > start
     chunks = [chunk for step in done.schedule for chunk in step.values()]
@@ -67,6 +73,26 @@ def play(engine, seed, by_priority):
 
 @pytest.mark.parametrize(("layout", "scheduling", "mode"), ENGINES)
 def test_every_score_and_token_is_right(llama, layout, scheduling, mode):
+    run(llama, layout, scheduling, mode, [(None, llama)])
+
+
+@pytest.mark.parametrize(("layout", "scheduling"), [("padded", "sync"), ("batched", "async")])
+def test_also_with_lora(layout, scheduling, tmp_path):
+    base = Checkpoint.random(tmp_path / "model", vocab_size=1024)
+    adapters = [(None, base), *[make_adapter(base, tmp_path, 1, ["v_proj", "lm_head"])] * 2]
+    run(
+        base,
+        layout,
+        scheduling,
+        "eager",
+        adapters,
+        enable_lora=True,
+        max_lora_rank=RANK,
+        max_loras=2,
+    )
+
+
+def run(llama, layout, scheduling, mode, adapters, **options):
     by_priority = layout in ("padded", "merged")
     with Engine(
         llama,
@@ -78,12 +104,13 @@ def test_every_score_and_token_is_right(llama, layout, scheduling, mode):
         max_num_batched_tokens=768,
         num_gpu_blocks_override=7,
         scheduler_reserve_full_isl=False,  # else no request is preempted in mid-prefill
+        **options,
     ) as engine:
         seen = collections.Counter()
         for number in range(EACH + 30):
             if number >= EACH and seen.keys() >= KINDS:
                 break
             print("schedule", seed := f"{layout} {scheduling} {mode} {number}")
-            seen += play(engine, seed, by_priority)
+            seen += play(engine, seed, by_priority, adapters)
     print(dict(seen))
     assert seen.keys() >= KINDS

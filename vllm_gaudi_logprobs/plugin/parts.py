@@ -69,10 +69,10 @@ _SOUND_BLOCKS = (
 
 _OTHER_WORKAROUNDS = (
     _workaround(
-        "merged_prefill_mixes_adapters",
+        "lora_stops_on_merged_prefill",
         s.WORKER,
         (s.MergingRunner, s.PrefillContents),
-        "with VLLM_MERGED_PREFILL and LoRA, a request may fail or run with another's adapter",
+        "with VLLM_MERGED_PREFILL and LoRA, two prompts in a step may stop the engine",
     ),
     _workaround(
         "eagle_stops_on_batched_prefill",

@@ -1,4 +1,4 @@
-"""With merged prefill, every request of a forward runs with the first one's LoRA adapter.
+"""With LoRA, a merged prefill of two prompts stops the engine.
 
 The runner's LoRA masks assume a line of tokens for each request. So with LoRA, none are merged.
 """
