@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import os
+import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -17,6 +18,11 @@ _PLUGINS = [
     name for group in _GROUPS for name in importlib.metadata.entry_points(group=group).names
 ]
 ARRAYS = {"VLLM_PLUGINS": ",".join(sorted(_PLUGINS))}
+
+
+def examples(page):
+    """The Python code on a page of the manual."""
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
 def environment(**changes):

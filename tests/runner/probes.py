@@ -5,7 +5,9 @@ import inspect
 import runpy
 import sys
 
-from tests.runner.environment import ROOT
+import numpy as np
+
+from tests.runner.environment import ROOT, examples
 from tests.runner.events import play
 from tests.support.recorder import Recorder
 from tests.support.sabotage import Sabotage
@@ -149,6 +151,14 @@ def _set(target, **attributes):
     finally:
         for name in attributes:
             delattr(target, name)
+
+
+def follow_the_offline_recipe(llm, token_ids):
+    from vllm import SamplingParams
+
+    names = {"llm": llm, "token_ids": token_ids, "np": np, "SamplingParams": SamplingParams}
+    exec(examples("arrays.md")[1], names)
+    return names["ids"], names["scores"]
 
 
 def signatures(llm):

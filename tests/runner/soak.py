@@ -18,6 +18,9 @@ from tests.support.models import Checkpoint, prompt_of
 
 KINDS = ("prompt_logprobs",) * 4 + ("echo", "streamed echo", "generation", "dropped")
 ROUNDS = 10
+SMALL_CACHE = {
+    "VLLM_HPU_PROMPT_LOGPROBS_CACHE_MB": "2"
+}  # it is full early, and evicts from then on
 FLAGS = (
     "--max-num-seqs",
     "16",
@@ -32,6 +35,8 @@ def one_request(server, model, number):
     choose = random.Random(number)
     kind, k = choose.choice(KINDS), choose.choice([0, 1, 5, 20])
     prompt = prompt_of(choose.randint(2, choose.choice([40, 260, 700])), number)
+    shared = prompt_of(400, choose.randrange(3))[: choose.choice([0, 128, 129, 400])]
+    prompt = (shared + prompt)[:700]
     body = {"prompt": prompt, "max_tokens": choose.choice([1, 1, 4, 24]), "ignore_eos": True}
     try:
         if kind == "dropped":
@@ -73,7 +78,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         model = Checkpoint.random(folder)
         with (
-            Server(model.path, *FLAGS, env=LAZY) as server,
+            Server(model.path, *FLAGS, env=LAZY | SMALL_CACHE) as server,
             ThreadPoolExecutor(options.clients) as pool,
         ):
             (worker,) = [
@@ -89,12 +94,17 @@ def main():
             seconds, alive = round(time.monotonic() - start), server.is_healthy()
             metrics = requests.get(f"{server.url}/metrics", timeout=30).text if alive else ""
 
-    preemptions = int(sum(map(float, re.findall(r"num_preemptions_total{.*} (\S+)", metrics))))
-    figures = {"outcomes": outcomes, "preemptions": preemptions, "engine_alive": alive}
+    preemptions, reused = (
+        int(sum(map(float, re.findall(rf"^{name}(?:{{.*}})? (\S+)", metrics, re.MULTILINE))))
+        for name in ("vllm:num_preemptions_total", "gaudi_logprobs_rows_reused_total")
+    )
+    figures = {"outcomes": outcomes, "preemptions": preemptions, "rows_reused": reused}
+    figures["engine_alive"] = alive
     print(json.dumps(figures | {"seconds": seconds, "worker_mib_by_round": memory}))
     is_flat = len(memory) == ROUNDS and memory[-1] <= 1.05 * memory[2]
     is_right = not outcomes["wrong"] + outcomes["failed"]
-    return 0 if alive and is_right and is_flat and preemptions and outcomes["dropped"] else 1
+    was_varied = preemptions and reused and outcomes["dropped"]
+    return 0 if alive and is_right and is_flat and was_varied else 1
 
 
 if __name__ == "__main__":

@@ -3,12 +3,13 @@
 import json
 import re
 import time
+from functools import partial
 
 import openai
 import pytest
 import requests
 
-from tests.runner.environment import ARRAYS
+from tests.runner.environment import ARRAYS, examples
 from tests.runner.server import POISON, POISONS, poisoned
 from tests.support.arrays import ask_for, encode, rows_of_answer
 from tests.support.checks import BF16, assert_positions, assert_rows
@@ -253,3 +254,16 @@ def test_a_dropped_connection_aborts_the_request(score, server):
     time.sleep(2)
     assert post(server, "/resume").ok and score(prompt=[1, 2]).ok
     assert metric(server, "vllm:prompt_tokens_total") == before + 2
+
+
+def test_the_manuals_distillation_example(score, server, llama, monkeypatch):
+    monkeypatch.setattr(
+        requests, "post", partial(requests.post, headers={"Authorization": f"Bearer {KEY}"})
+    )
+    exec(examples("arrays.md")[0], manual := {})
+    teacher = llama.reference(PROMPT)[199:]
+    scores, ids = (teacher / 2).log_softmax(-1).topk(8)
+    kl, entropy = manual["teach"](server.url, PROMPT, 200, ids.numpy(), scores.numpy())
+    expected = (scores.exp() * (scores - teacher.gather(1, ids))).sum(-1)
+    assert kl == pytest.approx(expected.numpy(), abs=0.02) and expected.abs().mean() > 0.05
+    assert entropy == pytest.approx(-(teacher.exp() * teacher).sum(-1).numpy(), abs=BF16)

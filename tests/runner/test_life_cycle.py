@@ -18,7 +18,7 @@ from tests.runner.events import (
     until_decoding,
 )
 from tests.runner.harness import Engine
-from tests.support.checks import assert_positions
+from tests.support.checks import BF16, assert_positions
 from tests.support.models import Checkpoint, prompt_of
 
 LONG, SHORT = prompt_of(600), prompt_of(40)
@@ -174,6 +174,17 @@ def test_no_score_outlives_the_weights_that_made_it(engine, interruption):
     assert done.forced == ["a"]
     for output in done.values():
         engine.assert_right(output, 1, halved.reference(list(output.prompt_token_ids)))
+
+
+def test_the_manuals_offline_recipe(engine):
+    ids, scores = engine.run(probes.follow_the_offline_recipe, LONG)
+    assert ids[:, 0].tolist() == LONG[1:]
+    assert (
+        abs(
+            scores - engine.checkpoint.reference(LONG).numpy()[[[i] for i in range(599)], ids]
+        ).max()
+        < BF16
+    )
 
 
 def test_a_step_in_which_nobody_asks_issues_no_device_op(engine):
