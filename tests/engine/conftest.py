@@ -22,6 +22,7 @@ PATCHED = {
     (seams.INPUT_PROCESSOR, "InputProcessor"): "process_inputs",
     (seams.ASYNC_LLM, "AsyncLLM"): "__init__ generate",
     (seams.COMPLETIONS, "OpenAIServingCompletion"): "_create_completion_logprobs",
+    (seams.ENGINE_CORE, "EngineCore"): "add_lora remove_lora",
     (seams.ROUTERS, None): "register_vllm_serve_api_routers",
 }
 

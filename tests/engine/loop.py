@@ -81,7 +81,8 @@ class Loop:
         request.cache_salt, request.lora_request = salt, lora
         self.sent.pop(req_id, None)
         self._outputs.add_request(request, None)
-        request = MsgpackDecoder(type(request)).decode(MsgpackEncoder().encode(request))
+        sent = MsgpackEncoder().encode(request.sampling_params)
+        request.sampling_params = MsgpackDecoder(SamplingParams).decode(sent)
         hasher = get_request_block_hasher(BLOCK, sha256)
         self.scheduler.add_request(Request.from_engine_core_request(request, hasher))
 

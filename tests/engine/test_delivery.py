@@ -7,7 +7,7 @@ from tests.engine.loop import Loop
 from tests.support.arrays import ask_for, rows_of_output
 from tests.support.checks import FP32, assert_positions, assert_rows, assert_spoiled
 from tests.support.models import prompt_of
-from vllm_gaudi_logprobs.plugin import asks
+from vllm_gaudi_logprobs.plugin import asks, npy
 
 PROMPT, OTHER = prompt_of(100), prompt_of(20)
 NATIVE = pytest.mark.skipif(
@@ -113,6 +113,14 @@ def test_arrays(loop, llama, options):
     assert_rows(rows_of_output(output), PROMPT, llama.reference(PROMPT), ask)
 
 
+def test_a_host_too_full_to_send_a_result_fails_that_request(loop, llama, monkeypatch):
+    monkeypatch.setattr(npy, "dump", lambda array: bytes(2**60))
+    loop.add("a", PROMPT, ask_for(100))
+    loop.add("b", OTHER, 1)
+    assert "than the host can allocate" in loop.run()["a"].outputs[0].stop_reason
+    assert_right(llama, loop.done["b"], OTHER, 1)
+
+
 @pytest.mark.parametrize("value", ["text", 5, [1], {"k": 1}])
 def test_a_client_cannot_ask_for_arrays_through_extra_args(loop, value):
     loop.add("a", OTHER, None, extra_args={asks.KEY: value})
@@ -182,5 +190,5 @@ def test_a_result_too_large_for_the_host_is_refused_before_it_is_scheduled(regis
 
 
 def test_a_negative_token_id_is_refused(loop):
-    with pytest.raises(ValueError, match="negative token id -3"):
+    with pytest.raises(Exception, match="oken id -3"):  # later releases refuse it themselves
         loop.add("a", [5, -3, 5], 0)

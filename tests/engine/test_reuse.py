@@ -2,10 +2,12 @@
 
 import gc
 import tracemalloc
+from unittest import mock
 
 import pytest
 import torch
 from vllm.lora.request import LoRARequest
+from vllm.v1.engine.core import EngineCore
 
 from tests.engine.loop import Loop
 from tests.support.arrays import ask_for, rows_of_output
@@ -133,14 +135,28 @@ def test_salts_and_adapters_keep_apart(new_loop, reused):
     assert [reused(loop, FIRST, 1, **option) for option in options * 2] == [0] * 5 + [64] * 5
 
 
-@pytest.mark.parametrize("how", ["a new id", "in place"])
+@pytest.mark.parametrize("how", ["a new id", "in place", "added in place", "removed"])
 def test_another_adapter_under_the_same_name_is_computed_in_full(new_loop, reused, how):
     loop, old = new_loop(), LoRARequest("tuned", 1, "/old")
-    new = LoRARequest("tuned", 2, "/old")
-    if how == "in place":
-        new = LoRARequest("tuned", 1, "/old", load_inplace=True)
-    assert [reused(loop, FIRST, 1, lora=lora) for lora in (old, old, new, new)] == [0, 64, 0, 0]
-    assert reused(loop, FIRST, Ask(1, 40), lora=new) == 0
+    in_place = LoRARequest("tuned", 1, "/old", load_inplace=True)
+    new = {"a new id": LoRARequest("tuned", 2, "/old"), "in place": in_place}.get(how, old)
+    assert [reused(loop, FIRST, 1, lora=old) for _ in range(2)] == [0, 64]
+    core = mock.Mock(scheduler=loop.scheduler)
+    if how == "added in place":
+        EngineCore.add_lora(core, in_place)
+    elif how == "removed":
+        EngineCore.remove_lora(core, 1)
+    assert [reused(loop, FIRST, ask, lora=new) for ask in (1, 1, Ask(1, 40))] == [0, 0, 0]
+
+
+def test_after_a_refused_reset_nothing_is_reused_until_one_succeeds(new_loop, reused, logged):
+    loop = new_loop()
+    loop.add("running", FIRST, 1)
+    loop.step()
+    assert not loop.scheduler.reset_prefix_cache() and "was not reset" in logged.text
+    assert [reused(loop, FIRST, ask) for ask in (1, 1, Ask(1, 40))] == [0, 0, 0]
+    assert loop.scheduler.reset_prefix_cache()
+    assert [reused(loop, FIRST, 1) for _ in range(2)] == [0, 64]
 
 
 def test_a_reset_forgets_the_scores(new_loop, reused):
@@ -175,7 +191,6 @@ def test_the_counted_size_covers_the_real_one(register, llama, reused):
         freed = before - tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    print(counted / 62, freed / 62)
     assert counted / 2 < freed < counted
 
 

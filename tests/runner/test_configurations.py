@@ -181,7 +181,7 @@ def test_a_kv_connectors_hit_is_declined_unless_another_server_prefilled(llama, 
     with Engine(llama, kv_transfer_config=connector, async_scheduling=async_scheduling) as engine:
         done = engine.play(
             add("remote prefill", prompt_of(201), 1, extra_args=prefilled),
-            add("remote scored", prompt_of(202), 1),
+            add("remote scored", prompt_of(202), 1, extra_args={"kv_transfer_params": "odd"}),
             add("remote unscored", prompt_of(203), None),
         )
         assert "part of the prompt" in done["remote prefill"].outputs[0].stop_reason

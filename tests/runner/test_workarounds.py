@@ -36,7 +36,7 @@ def merged_prefill_reads_past_context(engine, folder):
 
 
 @case("dispatch_bgmv", MERGED, enable_lora=True, max_lora_rank=RANK)
-def lora_stops_on_merged_prefill(engine, folder):
+def lora_stops_on_batched_prefill(engine, folder):
     lora, merged = make_adapter(engine.checkpoint, folder, 1, ["v_proj", "down_proj"])
     done = engine.play(add("a", SHORT, 1, lora=lora), add("b", SHORT, 1))
     assert len(done.schedule[0]) == 2

@@ -11,6 +11,10 @@ def assert_each_renaming_is_noticed(protocols, folder, monkeypatch):
     for seam in protocols:
         module, owner = seams.OWNERS[seam]
         assert list(drift.check(seam, trees)) == []
+        if (beside := seams.ONLY_BESIDE.get(seam.__name__)) and not drift.source_of(
+            beside
+        ).exists():
+            continue
         # Parsing a whole runner for each name would take minutes.
         kept = [node for node in trees[module].body if getattr(node, "name", "") == owner]
         source = "\n".join(map(ast.unparse, kept if owner else trees[module].body))

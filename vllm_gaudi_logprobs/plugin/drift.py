@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .. import settings
 from . import parts
-from .seams import OWNERS
+from .seams import ONLY_BESIDE, OWNERS
 
 REMEDY = (
     "Upgrade vllm-gaudi-logprobs, or use a vllm-gaudi release that it lists, or set "
@@ -57,6 +57,8 @@ def source_of(module: str) -> Path:
 def check(seam: type, trees: dict[str, ast.Module]) -> Iterator[str]:
     """One line for each member that is not as declared. `trees` keeps the parsed modules."""
     module, owner = OWNERS[seam]
+    if seam.__name__ in ONLY_BESIDE and not source_of(ONLY_BESIDE[seam.__name__]).exists():
+        return
     try:
         if module not in trees:
             trees[module] = ast.parse(source_of(module).read_bytes())

@@ -40,9 +40,7 @@ def parse_integers(text: str) -> NDArray[Any]:
         is_first = npy_format.read_magic(file) == (1, 0)
         read = npy_format.read_array_header_1_0 if is_first else npy_format.read_array_header_2_0
         shape, is_fortran, dtype = read(file)
-    except (
-        Exception
-    ) as error:  # the header is Python source, so a bad one can raise nearly anything
+    except Exception as error:  # the header is Python source, so it can raise nearly anything
         raise ValueError("it is not a base64 .npy array") from error
     if dtype.kind not in "iu":
         raise ValueError(f"its dtype must be an integer type, not {dtype.name}")

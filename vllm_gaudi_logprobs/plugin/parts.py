@@ -38,7 +38,7 @@ _SOUND_BLOCKS = (
     _workaround(
         "prefix_read_before_its_prefill",
         s.WORKER,
-        (*_SLOTS, s.SwappableSlots, s.OrderingRunner),
+        (*_SLOTS, s.SwappableSlots, s.ResumedRequests, s.OrderingRunner),
         "requests that share a prefix and arrive together may sample from wrong numbers",
     ),
     _workaround(
@@ -56,7 +56,7 @@ _SOUND_BLOCKS = (
     _workaround(
         "stale_blocks_after_a_reset",
         s.WORKER,
-        (*_SLOTS, s.RemovableSlots),
+        (*_SLOTS, s.RemovableSlots, s.ResumedRequests),
         "a request that runs through a cache reset, a pause or a sleep may get wrong numbers",
     ),
     _workaround(
@@ -69,10 +69,10 @@ _SOUND_BLOCKS = (
 
 _OTHER_WORKAROUNDS = (
     _workaround(
-        "lora_stops_on_merged_prefill",
+        "lora_stops_on_batched_prefill",
         s.WORKER,
         (s.MergingRunner, s.PrefillContents),
-        "with VLLM_MERGED_PREFILL and LoRA, two prompts in a step may stop the engine",
+        "with LoRA and batched or merged prefill, two prompts in a step may stop the engine",
     ),
     _workaround(
         "eagle_stops_on_batched_prefill",
@@ -90,7 +90,7 @@ _OTHER_WORKAROUNDS = (
         "token_in_mid_prompt",
         s.WORKER,
         (*_SLOTS, s.SamplingRunner),
-        "with speculative decoding or structured output, a long prompt may stop the engine",
+        "with drafts, LoRA or structured output, a long prompt may stop the engine",
     ),
     _workaround(
         "reset_with_a_token_in_flight",
@@ -108,8 +108,8 @@ _OTHER_WORKAROUNDS = (
 
 REUSE = Part(
     "score reuse",
-    {s.SCHEDULER: "scheduler.reuse"},
-    (s.KVManager, s.BlockPool, s.Coordinator),
+    {s.SCHEDULER: "scheduler.reuse", s.ENGINE_CORE: "scheduler.adapters"},
+    (s.KVManager, s.BlockPool, s.Coordinator, s.Adapter, s.AdapterHost),
     "every scored prompt is computed in full",
     needs=_SOUND_BLOCKS,
 )

@@ -24,6 +24,8 @@ ROUTERS = "vllm.entrypoints.serve"
 COMPLETIONS = "vllm.entrypoints.openai.completion.serving"
 
 OWNERS: dict[type, tuple[str, str]] = {}  # the module, and the class or "" for the module itself
+# A vLLM without its first GPU runner sends a resumed request as a new one, and lists none.
+ONLY_BESIDE = {"ResumedRequests": "vllm.v1.worker.gpu_model_runner"}
 
 
 def _of(module: str, owner: str = "") -> Callable[[T], T]:
@@ -138,6 +140,7 @@ class OrderingRunner(Protocol):
 
 @_of(RUNNER, "HPUModelRunner")
 class SamplingRunner(Protocol):
+    lora_config: Any
     scheduler_output: Step | None
     speculative_config: Any
     use_async_scheduling: bool
@@ -173,6 +176,11 @@ class Step(Protocol):
 class KnownRequests(Protocol):
     num_output_tokens: list[int]
     req_ids: list[str]
+
+
+@_of(STEP, "CachedRequestData")
+class ResumedRequests(Protocol):
+    resumed_req_ids: set[str]
 
 
 @_of("vllm.v1.outputs", "ModelRunnerOutput")
@@ -213,7 +221,7 @@ class TokenScheduler(Protocol):
 class Request(Protocol):
     block_hashes: list[bytes]
     kv_transfer_params: dict[str, Any] | None
-    lora_request: Any
+    lora_request: Adapter | None
     num_computed_tokens: int
     num_output_tokens: int
     num_prompt_tokens: int
@@ -221,6 +229,14 @@ class Request(Protocol):
     prompt_token_ids: list[int] | None
     request_id: str
     sampling_params: Any
+
+
+@_of("vllm.lora.request", "LoRARequest")
+class Adapter(Protocol):
+    load_inplace: bool
+    lora_int_id: int
+    lora_name: str
+    lora_path: str
 
 
 @_of("vllm.v1.engine", "EngineCoreOutput")
@@ -276,6 +292,14 @@ class EngineCore(Protocol):
     scheduler: Scheduler
 
     def collective_rpc(self, method: Any) -> list[Any]: ...
+
+
+@_of(ENGINE_CORE, "EngineCore")
+class AdapterHost(Protocol):
+    scheduler: Scheduler
+
+    def add_lora(self, lora_request: Adapter) -> bool: ...
+    def remove_lora(self, lora_id: int) -> bool: ...
 
 
 # In the front end.

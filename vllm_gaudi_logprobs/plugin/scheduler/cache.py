@@ -20,7 +20,7 @@ _OVERHEAD_BYTES = 2048
 class Entry:
     """It is promised when its block is scheduled, and gets its rows when that step ends."""
 
-    ask: Ask  # of its k and entropy
+    ask: Ask  # only `k` and `entropy` are set
     nbytes: int
     piece: Piece = field(default_factory=lambda: Piece(failure=Failure.MISSING))
 

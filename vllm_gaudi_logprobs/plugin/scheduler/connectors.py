@@ -27,5 +27,7 @@ def patch(module: Any) -> None:
 
 def _is_remote(request: Request) -> bool:
     """The runner takes a request that another server prefilled for a decode, even if declined."""
-    params = request.kv_transfer_params or {}
-    return bool(params.get("do_remote_prefill") or params.get("remote_block_ids"))
+    params = request.kv_transfer_params  # a client can make it anything
+    return isinstance(params, dict) and any(
+        map(params.get, ("do_remote_prefill", "remote_block_ids"))
+    )

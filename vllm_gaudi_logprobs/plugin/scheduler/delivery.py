@@ -6,6 +6,7 @@ the scheduler will discard a token.
 
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from vllm.v1.engine import FinishReason
@@ -88,27 +89,38 @@ def _deliver(scheduler: Scheduler, request: Request, job: Job, output: Output) -
     job.is_delivered = True
     jobs.pop(request, None)
     params, result = request.sampling_params, job.accumulator.read()
-    if isinstance(result, Failure):
-        message = f"request {request.request_id!r} gets no prompt logprobs: {result.value}"
-        report(result.label, message)
-        scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
-        output.new_token_ids, output.new_logprobs = [], None
-        output.finish_reason, output.stop_reason = FinishReason.ERROR, result.message
-        result = Rows.filler(job.prompt[job.ask.start + 1 :])
-    elif asks.wants_arrays(params):
-        output.kv_transfer_params = {asks.KEY: _arrays(result, job.ask)}
-    elif (ids := asks.native_chosen_ids(params)) is not None:
-        chosen = result.chosen[len(result.chosen) - len(ids) :]
-        output.prompt_token_id_logprobs = _tensor(chosen)  # type: ignore[attr-defined]
+    try:
+        if isinstance(result, Rows):
+            _attach(result, job.ask, params, output)
+            return
+    except MemoryError:  # the arrays are copied on their way out
+        result = Failure.HOST_MEMORY
+    report(result.label, f"request {request.request_id!r} gets no prompt logprobs: {result.value}")
+    scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
+    output.new_token_ids, output.new_logprobs = [], None
+    output.finish_reason, output.stop_reason = FinishReason.ERROR, result.message
     if params.prompt_logprobs is not None:
-        parts = (result.token_ids, result.scores, result.ranks[:, 0])
-        output.new_prompt_logprobs_tensors = LogprobsTensors(*map(_tensor, parts))
+        output.new_prompt_logprobs_tensors = _tensors(Rows.filler(job.prompt[job.ask.start + 1 :]))
+
+
+def _attach(rows: Rows, ask: Ask, params: Any, output: Output) -> None:
+    if params.prompt_logprobs is not None:
+        output.new_prompt_logprobs_tensors = _tensors(rows)
+    if asks.wants_arrays(params):
+        output.kv_transfer_params = {asks.KEY: _arrays(rows, ask)}
+    elif (ids := asks.native_chosen_ids(params)) is not None:
+        chosen = rows.chosen[len(rows.chosen) - len(ids) :]
+        output.prompt_token_id_logprobs = _tensor(chosen)  # type: ignore[attr-defined]
+
+
+def _tensors(rows: Rows) -> Any:
+    return LogprobsTensors(_tensor(rows.token_ids), _tensor(rows.scores), _tensor(rows.ranks[:, 0]))
 
 
 def _tensor(array: NDArray[Any]) -> torch.Tensor:
-    tensor = torch.from_numpy(array)
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
     # An empty array, as for a prompt of one token, has strides that vLLM's encoder refuses.
-    return tensor.contiguous() if array.size else tensor.new_empty(array.shape)
+    return tensor if array.size else tensor.new_empty(array.shape)
 
 
 def _arrays(rows: Rows, ask: Ask) -> dict[str, list[bytes]]:

@@ -9,12 +9,14 @@ from functools import partial
 from typing import Any
 
 from ... import settings
+from ...log import logger
 from ...scoring.accumulator import Piece
 from ...scoring.ask import Ask
 from ...scoring.failure import Failure
 from ...scoring.rows import Rows
 from ..hooks import Original, around, shadowed
 from ..seams import Request, Scheduler
+from .adapters import adapters_of
 from .cache import Entry, Key, ScoreCache
 from .jobs import Job, job_of
 
@@ -44,7 +46,8 @@ class Reuse:
         self._block = self._manager.block_pool.hash_block_size
         megabytes = settings.load().cache_mb if _attends_to_everything(scheduler) else 0
         self.cache = ScoreCache(megabytes * 2**20)
-        self._adapters: dict[str, object] = {}  # by name: what it stood for, or None if it changed
+        self._adapters = adapters_of(scheduler)
+        self._is_stale = False  # whether the prefix cache may hold blocks of older weights
         self._found: list[Entry] = []  # by the last lookup, which an allocation follows
         self._transfers: list[Transfer] = []  # of the step that is being scheduled
         self._promises: list[tuple[str, Key, Entry]] = []
@@ -65,11 +68,12 @@ class Reuse:
 
     def _look_up(self, look_up: Original, request: Request, *args: Any, **kwargs: Any) -> Any:
         self._found = []
-        is_current = self._note_adapter(request)
+        is_trusted = self._may_trust_blocks(request)
         if (job := job_of(self._scheduler, request)) is None:
             return look_up(request, *args, **kwargs)
-        limit, first = job.ask.start if is_current else 0, job.ask.start // self._block
-        for index in range(first, (len(job.prompt) - 1) // self._block) if is_current else ():
+        limit, first = job.ask.start if is_trusted else 0, job.ask.start // self._block
+        blocks = (len(job.prompt) - 1) // self._block if is_trusted and self.cache.nbytes else 0
+        for index in range(first, blocks):
             if (entry := self.cache.get(self._key(request, job, index), job.ask)) is None:
                 break
             self._found.append(entry)
@@ -103,7 +107,7 @@ class Reuse:
 
         start = request.num_computed_tokens + num_new_computed_tokens
         completed = min(start + num_new_tokens, len(job.prompt) - 1) // self._block
-        if self.cache.max_bytes and self._note_adapter(request):
+        if self.cache.max_bytes and self._may_trust_blocks(request):
             self._promise(request, job, range(start // self._block, completed))
         return blocks
 
@@ -135,24 +139,21 @@ class Reuse:
         self.cache.remove(key, entry)
 
     def _reset(self, reset: Original, *args: Any, **kwargs: Any) -> Any:
-        """It follows new weights and a sleep."""
+        """vLLM resets its prefix cache after new weights or a sleep, and the scores go with it."""
         self.cache.clear()
+        self._is_stale = True
         if succeeded := reset(*args, **kwargs):
+            self._is_stale = False
             self._adapters.clear()
+        else:
+            logger.warning(
+                "vllm-gaudi-logprobs: the prefix cache was not reset, so its blocks may be of "
+                "older weights. Scored prompts are computed in full until a reset succeeds."
+            )
         return succeeded
 
-    def _note_adapter(self, request: Request) -> bool:
-        """Whether cached blocks can be trusted to come from the request's adapter.
-
-        vLLM's hash knows an adapter by its name alone, and an operator can load another under it.
-        """
-        if (lora := request.lora_request) is None:
-            return True
-        identity = (lora.lora_int_id, lora.lora_path)
-        is_same = self._adapters.setdefault(lora.lora_name, identity) == identity
-        if not is_same or getattr(lora, "load_inplace", False):
-            self._adapters[lora.lora_name] = None
-        return self._adapters[lora.lora_name] is not None
+    def _may_trust_blocks(self, request: Request) -> bool:
+        return self._adapters.is_unchanged(request.lora_request) and not self._is_stale
 
     def _key(self, request: Request, job: Job, index: int) -> Key:
         return request.block_hashes[index], job.prompt[(index + 1) * self._block]

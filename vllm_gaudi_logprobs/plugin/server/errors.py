@@ -26,8 +26,7 @@ async def _raise_failures(outputs: Outputs) -> Outputs:
     async with aclosing(outputs):
         async for output in outputs:
             if failure := failure_of(output):
-                types: ErrorTypes = importlib.import_module(
-                    COMPLETIONS
-                )  # it moves between releases
+                # The class moves between releases, but this module always imports it.
+                types: ErrorTypes = importlib.import_module(COMPLETIONS)
                 raise types.GenerationError(failure.message)
             yield output

@@ -76,6 +76,10 @@ async def _score(body: bytes, raw_request: Request) -> Response:
         metrics().refusals.labels(refusal.cause).inc()
         raise
 
+    models = state.openai_serving_models
+    adapter = models.lora_requests.get(request.model)
+    if request.model and not (adapter or models.is_base_model(request.model)):
+        raise Refused("model: the adapter was unloaded meanwhile.")
     params = SamplingParams(
         max_tokens=1,
         temperature=0,
@@ -87,7 +91,7 @@ async def _score(body: bytes, raw_request: Request) -> Response:
         rendered[0],
         params,
         f"score-{uuid.uuid4().hex}",
-        lora_request=state.openai_serving_models.lora_requests.get(request.model),
+        lora_request=adapter,
         priority=request.priority,
     )
     async with aclosing(outputs):

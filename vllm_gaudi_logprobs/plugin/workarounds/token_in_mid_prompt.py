@@ -1,8 +1,8 @@
 """Under sync scheduling, two faults hit a prompt of several chunks.
 
 Beside structured output, a chunk in mid-prompt returns a token, which ends or corrupts the request.
-With speculative decoding, a chunk that samples nothing raises, which stops the engine. The async
-path samples every chunk and throws the early tokens away; this does the same.
+With speculative decoding or LoRA, a chunk that samples nothing raises, which stops the engine. The
+async path samples every chunk and throws the early tokens away; this does the same.
 """
 
 from typing import Any, Protocol
@@ -27,7 +27,7 @@ def _sample(sample: Original, runner: _Runner, grammar_output: Any) -> Any:
         for req_id, slot in batch.req_id_to_index.items()
         if batch.num_computed_tokens_cpu[slot] + scheduled[req_id] < batch.num_prompt_tokens[slot]
     ]
-    would_raise = bool(runner.speculative_config and unfinished)
+    would_raise = bool(unfinished and (runner.speculative_config or runner.lora_config))
     # While it prepares inputs, the runner takes this to mean "sample every chunk".
     runner.use_structured_output = grammar_output is not None or would_raise
     output: RunnerOutput = sample(runner, grammar_output)

@@ -1,6 +1,6 @@
-"""With LoRA, a merged prefill of two prompts stops the engine.
+"""With LoRA, a forward of several prompts stops the engine if it is merged or padded.
 
-The runner's LoRA masks assume a line of tokens for each request. So with LoRA, none are merged.
+The runner's LoRA masks assume exactly one prompt in each line. So each prompt gets a forward.
 """
 
 from typing import Any
@@ -16,6 +16,6 @@ def patch(module: WorkerModule) -> None:
 def _keep_apart(
     can_merge: Original, runner: Runner, lhs: PrefillContents, *args: Any, **kwargs: Any
 ) -> Any:
-    if runner.use_merged_prefill and runner.lora_config and lhs.context_lens:
+    if runner.lora_config and lhs.context_lens:
         return False
     return can_merge(runner, lhs, *args, **kwargs)

@@ -1,0 +1,96 @@
+"""The hooks on vLLM's API server, with `Loop` as the engine. The runner tier tries real routes."""
+
+import asyncio
+import importlib
+from types import SimpleNamespace
+
+import pytest
+from prometheus_client import REGISTRY
+from vllm import SamplingParams
+from vllm.logprobs import Logprob
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from tests.engine.loop import Loop
+from tests.support.models import prompt_of
+from vllm_gaudi_logprobs import settings
+from vllm_gaudi_logprobs.plugin import seams
+from vllm_gaudi_logprobs.plugin.server import http
+from vllm_gaudi_logprobs.scoring.failure import Failure
+
+PROMPT = prompt_of(101)
+
+
+@pytest.fixture
+def engine(double, register, llama, monkeypatch):
+    async def generate(self, prompt, params, request_id):
+        self.loop.add(request_id, prompt["prompt_token_ids"], params.prompt_logprobs)
+        yield self.loop.run()[request_id]
+
+    monkeypatch.setattr(AsyncLLM, "generate", generate)
+    monkeypatch.setattr(AsyncLLM, "__del__", lambda self: None)
+    register(MAX_ENTRIES="600")
+    engine = object.__new__(AsyncLLM)
+    engine.loop = Loop(llama)
+    engine.model_config = engine.loop.runner.model_config
+    return engine
+
+
+def serve(engine, prompts, k, n=1, over_http=True):
+    """As vLLM's routes do it: first all generators are made, and then they run."""
+    outputs, params = [], SamplingParams(prompt_logprobs=k, n=n)
+
+    async def route(*args):
+        streams = [engine.generate({"prompt_token_ids": p}, params, "a") for p in prompts]
+        outputs.extend([output for stream in streams async for output in stream])
+
+    asyncio.run((http._Middleware(route) if over_http else route)({}, None, None))
+    return outputs
+
+
+def count(name, **labels):
+    return REGISTRY.get_sample_value(f"gaudi_logprobs_{name}_total", labels) or 0
+
+
+def test_the_limit_is_on_all_prompts_of_one_http_request(engine):
+    refusals = count("refusals", cause="max_entries")
+    for prompts, k, n in (([PROMPT], 6, 1), ([PROMPT] * 4, 1, 1), ([PROMPT], 1, 4)):
+        with pytest.raises(ValueError, match=f"{settings.MAX_ENTRIES} is 600"):
+            serve(engine, prompts, k, n)
+    assert (engine.loop.computed, count("refusals", cause="max_entries")) == (0, refusals + 3)
+    assert [len(serve(engine, [PROMPT] * 3, 1)) for _ in range(2)] == [3, 3]
+    assert (
+        len(serve(engine, [PROMPT] * 9, None) + serve(engine, [PROMPT], 6, over_http=False)) == 10
+    )
+
+
+def test_scored_and_reused_rows_are_counted(engine):
+    before = [count(name) for name in ("requests", "rows", "rows_reused")]
+    serve(engine, [PROMPT] * 2, 1)
+    serve(engine, [PROMPT], None)
+    after = [count(name) for name in ("requests", "rows", "rows_reused")]
+    assert [b - a for a, b in zip(before, after, strict=True)] == [2, 200, 96]
+
+
+def test_a_failure_is_raised_with_its_cause_only_over_http(engine, llama):
+    failures = count("failures", cause="nan")
+    with llama.model.model.norm.register_forward_hook(lambda *args: args[2] * float("nan")):
+        with pytest.raises(Exception, match="NaN") as raised:
+            serve(engine, [PROMPT], 0)
+        (output,) = serve(engine, [PROMPT], 0, over_http=False)
+    assert (raised.value.status_code, count("failures", cause="nan")) == (500, failures + 1)
+    assert output.outputs[0].stop_reason == Failure.NAN.message
+
+
+def test_each_text_in_top_logprobs_keeps_its_best_score(register):
+    register()
+    serving = object.__new__(importlib.import_module(seams.COMPLETIONS).OpenAIServingCompletion)
+    serving.return_tokens_as_token_ids = False
+    scores = {7: (-9.0, "?"), 1: (-1.0, "?"), 2: (-2.0, "a"), 3: (-3.0, "?"), 4: (-4.0, "b")}
+    entries = {i: Logprob(score, None, text) for i, (score, text) in scores.items()}
+    made = serving._create_completion_logprobs(
+        token_ids=[7],
+        top_logprobs=[entries],
+        num_output_top_logprobs=3,
+        tokenizer=SimpleNamespace(),
+    )
+    assert (made.token_logprobs, made.top_logprobs) == ([-9.0], [{"?": -1.0, "a": -2.0}])
