@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tests.core.fake_server import FakeServer
+from tests.cli.fake_server import FakeServer
 from tests.support.models import Checkpoint
 from vllm_gaudi_logprobs.cli import local, main, text
 from vllm_gaudi_logprobs.cli.verdict import BF16_TOLERANCE, TOP, judge
