@@ -1,52 +1,95 @@
 """Answers as `vllm serve` does, from a transformers model, with faults to order."""
 
+import base64
+import io
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
+import numpy as np
 import torch
 from transformers import AutoTokenizer
 
+ARRAYS = "/v1/prompt_logprobs"
+VLLM_METRICS = 'vllm:num_requests_running{engine="0",model_name="tiny"} 0.0\n'
+ACTIVE = 'gaudi_logprobs_active{engine="0",scorer="fused",version="0.1.0"} 1.0\n'
+BLOCK = 128
+
 
 class FakeServer(ThreadingHTTPServer):
-    def __init__(self, checkpoint, context=700):
+    """It also answers a request that is sent to it as a proxy."""
+
+    request_queue_size = 128
+
+    def __init__(self, checkpoint, context=700, arrays=True):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.checkpoint, self.context = checkpoint, context
+        self.checkpoint, self.context, self.name = checkpoint, context, "tiny"
         self.tokenizer = AutoTokenizer.from_pretrained(checkpoint.path)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.key, self.keys_seen = None, set()
-        self.statuses = {}  # by path; 0 hangs up
-        self.spoil_scores = lambda scores: scores
-        self.spoil_entries = lambda entries: None
+        self.key, self.keys_seen, self.requests = None, set(), []
+        self.metrics, self.error = VLLM_METRICS + ACTIVE, {"error": {"message": "no"}}
+        # By path: a status, or a function from the body to one. 0 hangs up.
+        self.statuses = {} if arrays else {ARRAYS: 404}
+        self.spoil_scores = self.spoil_reused = lambda scores: scores
+        self.spoil_entries = self.spoil_arrays = lambda answer: None
+        self.rows_reused, self._blocks, self.lock = 0, set(), threading.Lock()
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def __exit__(self, *error):
         self.shutdown()
         self.server_close()
 
+    def handle_error(self, request, address):
+        """A client that gives up leaves broken pipes."""
+
     def answer(self, path, body):
+        if path == "/metrics":
+            counter = f'gaudi_logprobs_rows_reused_total{{engine="0"}} {self.rows_reused}.0\n'
+            return self.metrics + counter * (ACTIVE in self.metrics)
         if path == "/v1/models":
-            return {
-                "data": [
-                    {"id": "tiny", "root": self.checkpoint.path, "max_model_len": self.context}
-                ]
-            }
+            card = {"id": self.name, "root": self.checkpoint.path, "max_model_len": self.context}
+            return {"data": [card]}
         if path == "/tokenize":
             return {"tokens": self.tokenizer.encode(body["prompt"])}
         if path == "/v1/completions":
-            return {
-                "choices": [
-                    {"index": i, **self._choice(p, body)} for i, p in enumerate(body["prompt"])
-                ]
-            }
-        return {}
+            choices = [self._choice(prompt, body) for prompt in body["prompt"]]
+            return {"choices": [{"index": i, **choice} for i, choice in enumerate(choices)]}
+        return self._arrays(body) if path == ARRAYS else {}
+
+    def _scores(self, prompt, body):
+        assert len(prompt) < self.context
+        scores = self.spoil_scores(self.checkpoint.reference(prompt))
+        ends = range(BLOCK, len(prompt), BLOCK)
+        blocks = {(body.get("cache_salt"), *prompt[: end + 1]) for end in ends}
+        reused = BLOCK * len(blocks & self._blocks)
+        self._blocks |= blocks
+        self.rows_reused += reused
+        return torch.cat([self.spoil_reused(scores[:reused]), scores[reused:]])
+
+    def _arrays(self, body):
+        prompt, start = body["prompt"], body.get("prompt_logprob_start", 0)
+        scores = self._scores(prompt, body)[start:]
+        own = scores.gather(1, torch.tensor(prompt[start + 1 :])[:, None])
+        top, ids = scores.topk(body["prompt_logprobs"])
+        arrays = {"logprobs": own[:, 0], "ranks": (scores >= own).sum(1).int()}
+        arrays |= {"top_token_ids": ids.int(), "top_logprobs": top}
+        if body.get("entropy"):
+            arrays["entropy"] = torch.special.entr(scores.exp()).sum(1)
+        if chosen := body.get("prompt_logprob_token_ids"):
+            if isinstance(chosen, str):
+                chosen = np.load(io.BytesIO(base64.b64decode(chosen)))
+            chosen = torch.tensor(chosen).long()
+            found = scores.gather(1, chosen.clamp(min=0))
+            arrays["prompt_token_id_logprobs"] = found.masked_fill(chosen < 0, -torch.inf)
+        answer = arrays | {"prompt_token_ids": prompt, "usage": {"prompt_tokens": len(prompt)}}
+        self.spoil_arrays(answer)
+        return {name: _npy(v) if torch.is_tensor(v) else v for name, v in answer.items()}
 
     def _choice(self, prompt, body):
         k = body["logprobs" if body.get("echo") else "prompt_logprobs"]
         entries = [None]
-        for token, row in zip(
-            prompt[1:], self.spoil_scores(self.checkpoint.reference(prompt)), strict=True
-        ):
+        for token, row in zip(prompt[1:], self._scores(prompt, body), strict=True):
             ranks = {token: int((row >= row[token]).sum())}
             ranks |= {best: place for place, best in enumerate(torch.topk(row, k)[1].tolist(), 1)}
             entries.append(
@@ -61,21 +104,27 @@ class FakeServer(ThreadingHTTPServer):
         return {"logprobs": {"tokens": tokens, "token_logprobs": scores, "top_logprobs": top}}
 
 
+def _npy(tensor):
+    np.save(buffer := io.BytesIO(), tensor.contiguous().numpy())
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        server = self.server
+        server, path = self.server, urlsplit(self.path).path
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
-        server.keys_seen.add(key := self.headers.get("Authorization"))
-        status = server.statuses.get(self.path, 200)
-        if server.key and key != f"Bearer {server.key}":
-            status = 401
+        with server.lock:
+            server.requests.append((path, body))
+            server.keys_seen.add(key := self.headers.get("Authorization"))
+            status = server.statuses.get(path, 200)
+            status = status(body) if callable(status) else status
+            if server.key and key != f"Bearer {server.key}":
+                status = 401
+            answer = server.answer(path, body) if status == 200 else server.error
         if status:
-            answer = (
-                server.answer(self.path, body) if status == 200 else {"error": {"message": "no"}}
-            )
             self.send_response(status)
             self.end_headers()
-            self.wfile.write(json.dumps(answer).encode())
+            self.wfile.write((answer if isinstance(answer, str) else json.dumps(answer)).encode())
 
     do_POST = do_GET
 

@@ -1,7 +1,7 @@
 import pytest
 
 from vllm_gaudi_logprobs.cli import text
-from vllm_gaudi_logprobs.cli.errors import CannotVerify
+from vllm_gaudi_logprobs.cli.errors import CannotRun
 
 TEXT = "  Grüße aus Köln, \tΕλλάδα и 東京 🙂\n\nthe second line\u2028goes on\n"  # noqa: RUF001
 
@@ -26,10 +26,9 @@ def test_utf_32_with_a_mark(encoding, tmp_path):
         ("Grüße".encode("cp1252"), r"not utf-8 text \(at byte 2\); save it as UTF-8"),
         (b"some text with a stray \0 in the middle of a sentence", "NUL characters"),
         (b"\xff\xfea", "not utf-16"),
-        (b"\xef\xbb\xbf \r\n", "holds no text"),
     ],
 )
 def test_what_cannot_be_read_for_certain_is_refused(data, cause, tmp_path):
     (tmp_path / "a").write_bytes(data)
-    with pytest.raises(CannotVerify, match=cause):
+    with pytest.raises(CannotRun, match=cause):
         text.read(tmp_path / "a")

@@ -1,42 +1,26 @@
-import json
 import random
 import socket
+import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
+import transformers
 
-from tests.cli.fake_server import FakeServer
+from tests.cli.fake_server import ACTIVE, ARRAYS, VLLM_METRICS, FakeServer
+from tests.runner.environment import ROOT
 from tests.support.models import Checkpoint
+from vllm_gaudi_logprobs import settings
 from vllm_gaudi_logprobs.cli import local, main, text
-from vllm_gaudi_logprobs.cli.verdict import BF16_TOLERANCE, TOP, judge
+from vllm_gaudi_logprobs.cli.local_scorer import LocalScorer
+from vllm_gaudi_logprobs.cli.verify.verdict import BF16_TOLERANCE, TOP, judge
 from vllm_gaudi_logprobs.scoring import reductions
 
 
 @pytest.fixture
-def verify(capsys, monkeypatch):
-    for name in ("VLLM_API_KEY", "REFERENCE_API_KEY"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(local, "has_hpu", lambda: False)
-
-    def run(*arguments):
-        code = main(["verify", "--json", *map(str, arguments)])
-        output = capsys.readouterr()
-        summary = json.loads(output.out, parse_constant=pytest.fail)
-        assert summary["ok"] == (code == 0)
-        if code == 2:
-            assert (
-                output.err.endswith(f"error: {summary['error']}\n") and "\n" not in summary["error"]
-            )
-        return code, summary
-
-    return run
-
-
-@pytest.fixture
-def server(llama):
-    with FakeServer(llama) as server:
-        yield server
+def verify(command):
+    return partial(command, "verify")
 
 
 def problems(summary):
@@ -76,11 +60,13 @@ def test_the_readable_report(llama, server, capsys):
     assert main(["verify", "--url", server.url]) == 0
     output = capsys.readouterr()
     assert "asking concurrently" in output.err
-    for line in ("log-likelihood  -", "perplexity  ", "nats at position", "PASS: 24 of 24 agree"):
+    for line in ("log-likelihood  -", "perplexity  ", "nats at position", "PASS: 30 of 30 agree"):
         assert line in output.out
 
 
-@pytest.mark.parametrize("form", ["{}", "{}/", "{}/v1", "{}/v1/", "127.0.0.1:{port}"])
+@pytest.mark.parametrize(
+    "form", ["{}", "{}/", "{}/v1", "{}/v1/", "{}/v1/completions", "127.0.0.1:{port}"]
+)
 def test_forms_of_the_url(verify, server, form):
     server.context = 40
     code, summary = verify("--url", form.format(server.url, port=server.server_port))
@@ -97,6 +83,14 @@ def test_another_server_as_the_reference_needs_no_torch_and_gets_its_own_key(
         server.key, other.key = "first", "second"
         code, summary = verify("--url", server.url, "--reference-url", other.url)
     assert (code, summary["tokens"], other.keys_seen) == (0, 199, {"Bearer second"})
+
+
+def test_two_servers_are_compared_with_the_standard_library_alone(server, llama):
+    with FakeServer(llama, context=40) as other:
+        flags = ["verify", "--url", server.url, "--reference-url", other.url]
+        # -S leaves site-packages off the path.
+        run = subprocess.run([sys.executable, "-S", "-m", "vllm_gaudi_logprobs", *flags], cwd=ROOT)
+    assert run.returncode == 0
 
 
 def in_one_chunk(change):
@@ -191,9 +185,9 @@ def test_an_unreachable_server(verify):
 def test_the_verdict_on_a_real_checkpoint_in_bf16(name):
     model = local.Checkpoint(name)
     prompt = model.tokenize(text.built_in())[:260]  # two chunks; bf16 is slow on many CPUs
-    reference = model.reference(prompt)
+    reference = model.reference(prompt, TOP)
     model.model.bfloat16()
-    honest = model.score(prompt, print)
+    honest = LocalScorer(model, TOP).positions(prompt, TOP)
 
     def faults(got):
         # Only whole positions move, so only the comparison with the reference can notice.
@@ -213,7 +207,165 @@ def test_a_server_is_no_reference_for_itself(verify, server):
 
 
 def test_a_head_that_verify_cannot_imitate_is_no_failure(verify, llama, monkeypatch):
-    project = local.Checkpoint._project
-    monkeypatch.setattr(local.Checkpoint, "_project", lambda *args: project(*args) * 2)
+    project = local.Checkpoint.project
+    monkeypatch.setattr(local.Checkpoint, "project", lambda *args: project(*args) * 2)
     code, summary = verify("--model", llama.path)
-    assert code == 2 and "only `verify --url` can check" in summary["error"]
+    assert code == 2 and "only a server can run" in summary["error"]
+
+
+def test_a_checkpoint_that_lacks_weights_is_not_filled_at_random(verify, llama, tmp_path):
+    llama.model.base_model.save_pretrained(tmp_path)
+    assert "lacks 1 weight(s), such as lm_head.weight" in verify("--model", tmp_path)[1]["error"]
+
+
+def test_a_blank_text_file(verify, tmp_path):
+    (tmp_path / "a").write_bytes(b"\xef\xbb\xbf \r\n")
+    assert "holds no text" in verify("--text-file", tmp_path / "a")[1]["error"]
+
+
+def test_a_multimodal_checkpoint_is_a_reference(verify, server, llama, tmp_path):
+    vision = {"model_type": "clip_vision_model", "hidden_size": 16, "intermediate_size": 16}
+    vision |= {"num_hidden_layers": 2, "num_attention_heads": 1, "image_size": 32}
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=llama.model.config.to_dict(), image_token_index=999
+    )
+    llava = transformers.LlavaForConditionalGeneration(config)
+    llava.model.language_model.load_state_dict(llama.model.model.state_dict())
+    llava.lm_head.load_state_dict(llama.model.lm_head.state_dict())
+    llava.save_pretrained(tmp_path)
+    server.tokenizer.save_pretrained(tmp_path)
+    server.context = 200
+    code, summary = verify("--url", server.url, "--reference-model", tmp_path)
+    assert code == 0 and summary["largest_error"]["nats"] < 1e-3
+    assert verify("--model", tmp_path)[0] == 0
+
+
+@pytest.mark.parametrize(("setting", "scorer"), [("auto", "fused"), ("plain", "plain")])
+def test_without_a_server_it_names_its_scorer(verify, llama, monkeypatch, setting, scorer):
+    monkeypatch.setattr(settings, "load", lambda: settings.parse({settings.SCORER: setting}))
+    assert verify("--model", llama.path)[1]["plugin"]["scorer"] == scorer
+
+
+INACTIVE = {"active": False, "scorer": None, "rows_reused": 0}
+PLAIN = ACTIVE.replace("fused", "plain")
+
+
+@pytest.mark.parametrize(
+    ("metrics", "plugin", "required"),
+    [
+        (VLLM_METRICS + ACTIVE, {"active": True, "scorer": "fused", "rows_reused": 0}, 0),
+        (
+            ACTIVE.replace("1.0\n", "0.0\n") + PLAIN,
+            INACTIVE | {"active": True, "scorer": "plain"},
+            0,
+        ),
+        (VLLM_METRICS, INACTIVE, 1),
+        (VLLM_METRICS + ACTIVE.replace("1.0\n", "0.0\n"), INACTIVE, 1),
+        ("go_goroutines 7\n", None, 2),
+        (None, None, 2),
+    ],
+)
+def test_it_says_whether_the_plugin_is_active(verify, server, metrics, plugin, required):
+    server.context, server.metrics = 40, metrics
+    server.statuses = {} if metrics else {"/metrics": 404}
+    code, summary = verify("--url", server.url)
+    assert (code, summary["plugin"]) == (0, plugin)
+    assert verify("--url", server.url, "--require-plugin")[0] == required
+
+
+def test_the_readable_report_of_a_server_without_the_plugin(server, capsys):
+    server.context, server.metrics, server.statuses = 40, VLLM_METRICS, {ARRAYS: 404}
+    assert main(["verify", "--url", server.url, "--require-plugin"]) == 1
+    output = capsys.readouterr().out
+    for line in ("plugin          NOT active", "array route     off", "FAIL: the plugin is not"):
+        assert line in output
+
+
+def failed(summary):
+    return [case["name"] for case in summary["cases"] if case["problems"]]
+
+
+def test_reused_rows_are_checked_and_fresh_cases_stay_fresh(verify, server):
+    server.spoil_reused = lambda scores: scores.roll(1, 0)
+    first, second = (verify("--url", server.url)[1] for _ in range(2))
+    assert failed(first) == failed(second)
+    assert [name.partition(",")[0] for name in failed(first)] == [
+        *("repeated", "shared prefix"),  # the prompt that parts at the first edge shares no rows
+        *("repeated", "shared prefix"),
+    ]
+    assert first["plugin"]["rows_reused"] == second["plugin"]["rows_reused"] == 3 * 640 + 128
+
+
+def changed(field, change):
+    return lambda answer: field in answer and answer.update({field: change(answer[field])})
+
+
+@pytest.mark.parametrize(
+    ("spoil", "problem"),
+    [
+        (changed("logprobs", lambda a: a.roll(1)), "the logprobs of tokens"),
+        (changed("logprobs", lambda a: a[1:]), "logprobs has 197 values"),
+        (changed("logprobs", lambda a: a.double()), "'<f8'"),
+        (changed("logprobs", lambda a: "not an array"), "no readable logprobs"),
+        (changed("ranks", lambda a: a * 9), "logs of the ranks"),
+        (changed("ranks", lambda a: a * 0), "a rank is below 1"),
+        (changed("top_token_ids", lambda a: a + 1), "top logprobs or their ids"),
+        (changed("top_logprobs", lambda a: a.flip(1)), "not best first"),
+        (changed("prompt_token_id_logprobs", lambda a: a.roll(1, 0)), "chosen ids"),
+        (changed("prompt_token_id_logprobs", lambda a: a.clamp(min=-50)), "chosen ids"),
+        (changed("prompt_token_id_logprobs", lambda a: a - 0.1), "for a chosen id and another"),
+        (changed("entropy", lambda a: a / 0.693), "the entropies of tokens"),
+        (changed("entropy", lambda a: a * torch.nan), "the entropies of tokens"),
+        (changed("prompt_token_ids", lambda ids: ids[1:]), "is not the prompt"),
+        (changed("usage", lambda usage: {}), "usage does not count"),
+    ],
+)
+def test_each_field_of_the_array_route_is_checked(verify, server, spoil, problem):
+    server.context, server.spoil_arrays = 200, spoil
+    code, summary = verify("--url", server.url)
+    assert (code, summary["array_route"]) == (1, True) and problem in problems(summary)
+    assert all("arrays" in name for name in failed(summary))
+
+
+def test_an_error_past_the_start_offset_is_placed_in_the_prompt(verify, server):
+    def spoil(answer):
+        if len(answer["logprobs"]) == 99:
+            answer["logprobs"][10] -= 5
+
+    server.context, server.spoil_arrays = 200, spoil
+    _, summary = verify("--url", server.url)
+    assert summary["largest_error"]["position"] == 110 and "token 110 is off" in problems(summary)
+
+
+@pytest.mark.parametrize(("arrays", "factor"), [(True, 1.3), (False, 0.2)])
+def test_entropy_is_checked_against_another_server(verify, server, llama, arrays, factor):
+    with FakeServer(llama, context=100, arrays=arrays) as other:
+        flags = ("--url", server.url, "--reference-url", other.url)
+        assert verify(*flags)[0] == 0
+        server.spoil_arrays = changed("entropy", lambda a: a * factor)
+        assert "the entropies" in problems(verify(*flags)[1])
+
+
+@pytest.fixture
+def proxy(llama, monkeypatch):
+    with FakeServer(llama, context=40) as proxy:
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", proxy.url.replace("//", "//me:secret@"))
+        yield proxy
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_loopback_and_its_key_do_not_go_to_a_proxy(verify, server, proxy, monkeypatch, host):
+    server.context, server.key = 40, "key"
+    monkeypatch.setenv("VLLM_API_KEY", "key")
+    assert verify("--url", f"http://{host}:{server.server_port}")[0] == 0
+    assert not proxy.requests
+
+
+def test_another_host_goes_through_the_proxy_which_errors_name(verify, proxy):
+    assert verify("--url", "http://vllm.invalid")[0] == 0  # only the proxy sees this name
+    proxy.statuses, proxy.error = {"/v1/models": 502, "/health": 502}, "Bad Gateway"
+    error = verify("--url", "http://vllm.invalid")[1]["error"]
+    assert f"through the proxy 127.0.0.1:{proxy.server_port}" in error
+    assert "dead" not in error and "secret" not in error

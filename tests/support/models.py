@@ -48,6 +48,19 @@ class Checkpoint:
         return logits if raw_logits else logits.log_softmax(-1)
 
 
+def rounded_copy(name, path, bits):
+    """Each row of each matrix but the embeddings is rounded to 2 ** bits levels."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    embeddings = model.get_input_embeddings().weight
+    for weight in model.parameters():
+        if weight.dim() == 2 and weight is not embeddings:
+            step = weight.data.abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)
+            weight.data = (weight.data / step).round() * step
+    model.save_pretrained(path)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(path)
+    return path
+
+
 def _byte_tokenizer(vocab_size):
     symbols = ["<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     symbols += [f"<{number}>" for number in range(len(symbols), vocab_size)]

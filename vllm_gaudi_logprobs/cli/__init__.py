@@ -8,19 +8,42 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import doctor, verify
+from .errors import fail, note
+
+_URL = "its API key is read from VLLM_API_KEY"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="vllm-gaudi-logprobs", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    about = "Say whether `vllm serve` would use the plugin. Exit 0: yes; 1: no; 2: seams drifted."
-    doctoring = commands.add_parser("doctor", help=about, description=about, allow_abbrev=False)
+    def command(name: str, about: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        added.add_argument("--json", action="store_true", help="print one JSON object")
+        return added
 
+    about = "Say whether `vllm serve` would use the plugin. Exit 0: yes; 1: no; 2: seams drifted."
+    command("doctor", about)
     about = "Compare prompt logprobs with a reference. Exit 0: agree; 1: differ; 2: could not run."
-    verifying = commands.add_parser("verify", help=about, description=about, allow_abbrev=False)
-    option = verifying.add_argument
-    option("--url", help="check this running server; its API key is read from VLLM_API_KEY")
+    _verify_options(command("verify", about))
+
+    options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # paths and names may be in any script
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if options.command == "doctor":
+        return doctor.run(options.json)
+    try:
+        return verify.run(options)
+    except Exception as error:  # exit 1, Python's own code for these, would mean wrong numbers
+        return fail(error, options.json)
+    except KeyboardInterrupt:
+        note("interrupted")
+        return 130
+
+
+def _verify_options(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument
+    option("--url", help=f"check this running server; {_URL}")
     option("--model", help=f"default: {verify.DEFAULT_MODEL}, or the server's first model")
     option("--text-file", type=Path, metavar="FILE", help="score this, not the built-in text")
     option(
@@ -35,18 +58,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         metavar="NATS",
         help="mean error allowed in 16 consecutive tokens (default: 0.5, or 0.002 in fp32)",
     )
+    option("--require-plugin", action="store_true", help="exit 1 if the server does not use it")
     option("--plot", type=Path, metavar="FILE", help="draw the error by position")
-
-    for command in (doctoring, verifying):
-        command.add_argument("--json", action="store_true", help="print one JSON object")
-    options = parser.parse_args(arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # paths and names may be in any script
-        sys.stdout.reconfigure(errors="backslashreplace")
-    if options.command == "doctor":
-        return doctor.run(options.json)
-    if not options.url and (options.reference_url or options.reference_model):
-        verifying.error("--reference-url and --reference-model need --url")
-    return verify.run(options)
 
 
 def _positive(text: str) -> float:

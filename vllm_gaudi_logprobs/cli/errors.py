@@ -1,2 +1,44 @@
-class CannotVerify(Exception):
-    """No verdict is possible. The message names the cause."""
+"""How a command says that it could not finish."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..settings import SettingsError
+
+
+class CannotRun(Exception):
+    """The command can give no result. The message names the cause."""
+
+
+def printable(text: str) -> str:
+    """Documents, file names and servers' messages may hold a terminal's control sequences."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def note(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def describe(error: Exception) -> str:
+    known = isinstance(error, CannotRun | SettingsError)
+    return " ".join((str(error) if known else f"{type(error).__name__}: {error}").split())
+
+
+def fail(error: Exception, as_json: bool) -> int:
+    message = describe(error)
+    note(f"error: {message}")
+    if as_json:
+        print(json.dumps({"ok": False, "error": message}))
+    return 2
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Goes around the import of a package that a plain install lacks."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        remedy = f'run `pip install ".[{extra}]"` in a clone of vllm-gaudi-logprobs'
+        raise CannotRun(f"{error.name} is not installed; {remedy}") from error

@@ -9,22 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from ..answers import Malformed, Position
+
 TOP = 5  # the largest k that is asked for
 WINDOW = 16
 BF16_TOLERANCE, FP32_TOLERANCE = 0.5, 0.002
-
-
-@dataclass(frozen=True)
-class Position:
-    """The scores at one token, for each token of a prompt but its first."""
-
-    logprob: float
-    rank: int | None  # `echo` gives none
-    top: Sequence[tuple[int, float]]  # id and logprob, in the order given
-
-
-class Malformed(Exception):
-    """An answer has the wrong entries, whatever their values."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +22,9 @@ class Case:
     prompt: Sequence[int]
     log_likelihood: float
     reference_log_likelihood: float
-    errors: Sequence[float]  # for token 1 onward
+    errors: Sequence[float]  # for token `start` + 1 onward
     problems: Sequence[str]
+    start: int = 0
 
     @classmethod
     def malformed(cls, name: str, prompt: Sequence[int], problem: Malformed) -> "Case":
@@ -48,23 +38,27 @@ def judge(
     got: Sequence[Position],
     reference: Sequence[Position],
     tolerance: float,
+    start: int = 0,
 ) -> Case:
+    """`got` and `reference` score token `start` + 1 onward."""
     pairs = list(zip(got, reference, strict=True))
     errors = [_distance(a.logprob, b.logprob) for a, b in pairs]
-    problems = list(_disorder(prompt, k, got))[:1]
+    problems = list(_disorder(prompt, k, got, start))[:1]
 
     if (worst := max(errors, default=0)) > 6 * tolerance:
-        problems.append(f"token {errors.index(worst) + 1} is off by {worst:.3g} nats")
+        problems.append(f"token {start + errors.index(worst) + 1} is off by {worst:.3g} nats")
     # Ties move a rank by a factor however precise the scores are, so its limit has a floor.
     ranks = [abs(math.log(max(a.rank, 1) / b.rank)) if a.rank and b.rank else 0 for a, b in pairs]
     for what, series, limit in (
         ("logprobs", errors, tolerance),
         ("top logprobs or their ids", [_top_error(a, b) for a, b in pairs], tolerance),
+        ("logprobs of the chosen ids", [_chosen_error(a, b) for a, b in pairs], tolerance),
+        ("entropies", [_entropy_error(a, b) for a, b in pairs], tolerance),
         ("logs of the ranks", ranks, 1.5 * max(tolerance, BF16_TOLERANCE)),
     ):
         sums = [sum(series[i : i + WINDOW]) for i in range(max(1, len(series) - WINDOW + 1))]
         if (worst := max(sums)) > WINDOW * limit:
-            first, count = sums.index(worst) + 1, min(WINDOW, len(series))
+            first, count = start + sums.index(worst) + 1, min(WINDOW, len(series))
             problems.append(
                 f"the {what} of tokens {first} to {first + count - 1} "
                 f"are off by {worst / count:.3g} on average"
@@ -72,7 +66,7 @@ def judge(
     total, expected = sum(a.logprob for a in got), sum(b.logprob for b in reference)
     if _distance(total, expected) > tolerance * (len(got) / 10 + 2 * math.sqrt(len(got))):
         problems.append(f"the log-likelihood is {total:.3f}, not {expected:.3f}")
-    return Case(name, prompt, total, expected, errors, problems)
+    return Case(name, prompt, total, expected, errors, problems, start)
 
 
 def _distance(a: float, b: float) -> float:
@@ -89,9 +83,27 @@ def _top_error(got: Position, reference: Position) -> float:
     return sum(errors) / max(len(errors), 1)
 
 
-def _disorder(prompt: Sequence[int], k: int, got: Sequence[Position]) -> Iterator[str]:
+def _chosen_error(got: Position, reference: Position) -> float:
+    """The chosen ids are taken from the reference's top, and -1 pads them."""
+    known = {-1: -math.inf, **dict(reference.top)}
+    errors = [_distance(value, known[token]) for token, value in got.chosen]
+    return sum(errors) / max(len(errors), 1)
+
+
+def _entropy_error(got: Position, reference: Position) -> float:
+    if got.entropy is None:
+        return 0
+    if reference.entropy is not None:
+        return _distance(got.entropy, reference.entropy)
+    # The reference's top still gives a floor, as no other token is likelier than its last.
+    last = reference.top[-1][1]
+    floor = -last - sum(math.exp(value) * (value - last) for _, value in reference.top)
+    return max(floor - got.entropy, 0) if math.isfinite(got.entropy) else math.inf
+
+
+def _disorder(prompt: Sequence[int], k: int, got: Sequence[Position], start: int) -> Iterator[str]:
     """What needs no reference, and no tolerance."""
-    for index, position in enumerate(got, 1):
+    for index, position in enumerate(got, start + 1):
         top, rank = dict(position.top), position.rank
         if position.logprob > 1e-3:
             yield f"token {index} has a positive logprob; is --logprobs-mode set to logits?"
@@ -99,6 +111,8 @@ def _disorder(prompt: Sequence[int], k: int, got: Sequence[Position]) -> Iterato
             yield f"token {index} does not have {k} distinct, valid top ids"
         if any(a < b for a, b in pairwise(top.values())):
             yield f"the top logprobs of token {index} are not best first"
+        if any(abs(value - top.get(token, value)) > 1e-3 for token, value in position.chosen):
+            yield f"token {index} has one logprob for a chosen id and another in the top {k}"
         if prompt[index] in top:
             if top[prompt[index]] != position.logprob:
                 yield f"token {index} has one logprob as the target and another in the top {k}"

@@ -6,22 +6,26 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from .. import plots
 from .verdict import Case
 
 _PROBLEMS_SHOWN = 12
 
 
-def summarise(subject: dict[str, Any], cases: Sequence[Case]) -> dict[str, Any]:
+def summarise(
+    subject: dict[str, Any], cases: Sequence[Case], require_plugin: bool
+) -> dict[str, Any]:
     """The figures are the whole text's, except the largest error, which is over all cases."""
     whole = cases[0]
     worst = max(cases, key=lambda case: max(case.errors, default=0))
     largest = None
     if worst.errors:
-        index = max(range(len(worst.errors)), key=worst.errors.__getitem__) + 1
-        largest = {"nats": _finite(worst.errors[index - 1]), "case": worst.name}
+        index = worst.start + worst.errors.index(max(worst.errors)) + 1
+        largest = {"nats": _finite(max(worst.errors)), "case": worst.name}
         largest |= {"position": index, "token_id": worst.prompt[index]}
+    lacks_plugin = require_plugin and not (subject["plugin"] and subject["plugin"]["active"])
     return {
-        "ok": not any(case.problems for case in cases),
+        "ok": not lacks_plugin and not any(case.problems for case in cases),
         **subject,
         "tokens": len(whole.prompt),
         "log_likelihood": _finite(whole.log_likelihood),
@@ -38,6 +42,9 @@ def show(summary: dict[str, Any], as_json: bool) -> None:
         print(json.dumps(summary, indent=2))
         return
     print(f"model           {summary['model']} on {summary['target']}")
+    print(f"plugin          {_plugin(summary['plugin'])}")
+    if summary["array_route"] is not None:
+        print(f"array route     {'checked' if summary['array_route'] else 'off'}")
     print(f"reference       {summary['reference']}")
     print(f"tokens          {summary['tokens']}")
     for name in ("log_likelihood", "perplexity"):
@@ -50,29 +57,33 @@ def show(summary: dict[str, Any], as_json: bool) -> None:
     for case in failed[:_PROBLEMS_SHOWN]:
         print(f"- {case['name']}: {'; '.join(case['problems'])}")
     total = len(summary["cases"])
-    verdict = (
-        f"FAIL: {len(failed)} of {total} differ from"
-        if failed
-        else f"PASS: {total} of {total} agree with"
-    )
+    if failed:
+        verdict = f"FAIL: {len(failed)} of {total} differ from"
+    elif summary["ok"]:
+        verdict = f"PASS: {total} of {total} agree with"
+    else:
+        verdict = f"FAIL: the plugin is not active, although {total} of {total} agree with"
     print(f"{verdict} the reference (tolerance {summary['tolerance']} nats)")
 
 
 def plot(cases: Sequence[Case], tolerance: float, path: Path) -> None:
-    from matplotlib.figure import Figure
+    with plots.axes(path) as axes:
+        for failed, colour, label in ((False, "tab:blue", "agree"), (True, "tab:red", "differ")):
+            drawn = [case for case in cases if bool(case.problems) == failed]
+            if points := [p for case in drawn for p in enumerate(case.errors, case.start + 1)]:
+                places, errors = zip(*points, strict=True)
+                axes.scatter(places, errors, s=4, color=colour, label=f"prompts that {label}")
+        limit = "limit on the mean of 16 positions"
+        axes.axhline(tolerance, color="grey", linestyle="--", label=limit)
+        axes.set(xlabel="position in the prompt", ylabel="error in the logprob (nats)")
 
-    figure = Figure(figsize=(9, 4), layout="constrained")
-    axes = figure.subplots()
-    for failed, colour, label in ((False, "tab:blue", "agree"), (True, "tab:red", "differ")):
-        points = [p for c in cases if bool(c.problems) == failed for p in enumerate(c.errors, 1)]
-        if points:
-            places, errors = zip(*points, strict=True)
-            axes.scatter(places, errors, s=4, color=colour, label=f"prompts that {label}")
-    axes.axhline(tolerance, color="grey", linestyle="--", label="limit on the mean of 16 positions")
-    axes.set(xlabel="position in the prompt", ylabel="error in the logprob (nats)")
-    figure.legend(loc="outside upper center", ncols=3)
-    with path.open("wb") as file:  # given a name without a suffix, matplotlib would add one
-        figure.savefig(file, format=path.suffix[1:] or "png")
+
+def _plugin(plugin: dict[str, Any] | None) -> str:
+    if plugin is None:
+        return "unknown: the server does not show vLLM's /metrics"
+    if not plugin["active"]:
+        return "NOT active: the server's own code gave these numbers"
+    return f"active, {plugin['scorer']} scorer, {plugin['rows_reused']} rows reused"
 
 
 def _finite(value: float) -> float | None:

@@ -1,0 +1,111 @@
+"""`verify`: scores a text here, or on a running server, and compares it with a reference."""
+
+from argparse import Namespace
+from dataclasses import asdict, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ... import settings
+from .. import plots, text
+from ..client import Plugin, Server
+from ..connection import Connection
+from ..errors import CannotRun, needs_extra, note
+from . import remote, report
+from .verdict import BF16_TOLERANCE, FP32_TOLERANCE, TOP, Case, judge
+
+if TYPE_CHECKING:
+    from ..local import Checkpoint
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SERVER_COPIES = 6  # of the built-in text: over 4,096 tokens, or three of vLLM's default chunks
+
+
+def run(options: Namespace) -> int:
+    remote_only = options.reference_url or options.reference_model or options.require_plugin
+    if remote_only and not options.url:
+        raise CannotRun("--reference-url, --reference-model and --require-plugin need --url")
+    if options.plot:
+        plots.check(options.plot, "verify")
+    own_text = text.read(options.text_file) if options.text_file else None
+    if own_text is not None and not own_text.strip():
+        raise CannotRun(f"{options.text_file} holds no text")
+    subject, cases = (_remote if options.url else _local)(options, own_text)
+    if options.plot:
+        report.plot(cases, subject["tolerance"], options.plot)
+    summary = report.summarise(subject, cases, options.require_plugin)
+    report.show(summary, options.json)
+    return 0 if summary["ok"] else 1
+
+
+def _local(options: Namespace, own_text: str | None) -> tuple[dict[str, Any], list[Case]]:
+    settings.load()  # a bad one should not have to wait for a download
+    model = _checkpoint(options.model or DEFAULT_MODEL)
+    from ..local_scorer import LocalScorer  # it needs torch, which a plain install lacks
+
+    tokens = model.tokenize(own_text or text.built_in(), split_special_tokens=True)
+    prompt = _fit(tokens, model.context, own_text)
+    model.check_head()
+    note("computing the reference ...")
+    reference = model.reference(prompt, TOP)
+    on_hpu = model.move_to_hpu_if_any()
+    tolerance = options.tolerance or (BF16_TOLERANCE if on_hpu else FP32_TOLERANCE)
+    note(f"scoring {len(prompt)} tokens ...")
+    scorer = LocalScorer(model, TOP)
+    case = judge("whole text", prompt, TOP, scorer.positions(prompt, TOP), reference, tolerance)
+    subject = _subject(model.name, "hpu" if on_hpu else "cpu", _in_fp32(model), tolerance)
+    return subject | {"plugin": asdict(Plugin(True, scorer.name, 0)), "array_route": None}, [case]
+
+
+def _remote(options: Namespace, own_text: str | None) -> tuple[dict[str, Any], list[Case]]:
+    server = Server(Connection(options.url, "VLLM_API_KEY"), options.model)
+    other = options.reference_url and Server(
+        Connection(options.reference_url, "REFERENCE_API_KEY"), options.reference_model
+    )
+    if other and (other.url, other.model) == (server.url, server.model):
+        raise CannotRun("--reference-url names the server itself, which would always agree")
+    before = server.plugin()
+    if options.require_plugin and before is None:
+        raise CannotRun(f"--require-plugin needs vLLM's metrics, which {server.url}/metrics lacks")
+    room = min((s.longest_prompt for s in (server, other) if s and s.longest_prompt), default=None)
+    prompt = _fit(server.tokenize(own_text or text.built_in(_SERVER_COPIES)), room, own_text)
+    array_route = server.has_array_route()
+    if other:
+        source = f"{other.model} on {other.url}"
+        reference = remote.served_reference(other, with_entropy=array_route)
+    else:
+        try:
+            model = _checkpoint(options.reference_model or server.checkpoint)
+        except CannotRun as error:
+            raise CannotRun(f"{error} (or give --reference-model or --reference-url)") from error
+        source, reference = _in_fp32(model), partial(model.reference, k=TOP)
+    tolerance = options.tolerance or BF16_TOLERANCE
+    cases = remote.Trial(server, prompt, reference, tolerance).cases(array_route)
+    plugin = server.plugin() or before
+    if plugin and before:
+        plugin = replace(plugin, rows_reused=plugin.rows_reused - before.rows_reused)
+    subject = _subject(server.model, server.url, source, tolerance)
+    return subject | {"plugin": plugin and asdict(plugin), "array_route": array_route}, cases
+
+
+def _checkpoint(name: str) -> "Checkpoint":
+    note(f"loading {name} ...")
+    with needs_extra("verify"):
+        from ..local import Checkpoint
+    return Checkpoint(name)
+
+
+def _fit(tokens: list[int], room: int | None, own_text: str | None) -> list[int]:
+    """The built-in text is cut to fit. The user's never is."""
+    if own_text and room and len(tokens) > room:
+        raise CannotRun(f"the text has {len(tokens)} tokens; the context has room for {room}")
+    if len(tokens) < 2:
+        raise CannotRun("the text has fewer than 2 tokens, so there is nothing to score")
+    return tokens[:room]
+
+
+def _subject(model: str, target: str, reference: str, tolerance: float) -> dict[str, Any]:
+    return {"model": model, "target": target, "reference": reference, "tolerance": tolerance}
+
+
+def _in_fp32(model: "Checkpoint") -> str:
+    return f"{model.name} in transformers, fp32, on the CPU"
