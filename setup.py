@@ -15,7 +15,10 @@ setup(
     # Gaudi images hold special builds of torch and vLLM, which pip would replace with CUDA
     # builds. So neither is required here, and `verify` takes any torch that is installed.
     install_requires=[],
-    extras_require={"verify": ["torch", "transformers>=4.56", "matplotlib"]},
+    extras_require={
+        "score": ["matplotlib", "numpy", "pyarrow>=15", "tqdm"],
+        "verify": ["matplotlib", "numpy", "torch", "transformers>=4.56"],
+    },
     entry_points={
         "vllm.general_plugins": ["gaudi_logprobs = vllm_gaudi_logprobs:register"],
         "vllm.endpoint_plugins": [

@@ -4,11 +4,11 @@ import argparse
 import io
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from . import doctor, verify
-from .errors import fail, note
+from .errors import fail, needs_extra, note
 
 _URL = "its API key is read from VLLM_API_KEY"
 
@@ -26,6 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command("doctor", about)
     about = "Compare prompt logprobs with a reference. Exit 0: agree; 1: differ; 2: could not run."
     _verify_options(command("verify", about))
+    about = "Score a corpus. Exit 0: done; 1: above --max-kl; 2: could not finish."
+    _score_options(command("score", about))
 
     options = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # paths and names may be in any script
@@ -33,7 +35,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.command == "doctor":
         return doctor.run(options.json)
     try:
-        return verify.run(options)
+        if options.command == "verify":
+            return verify.run(options)
+        with needs_extra("score"):
+            from . import score
+        return score.run(options)
     except Exception as error:  # exit 1, Python's own code for these, would mean wrong numbers
         return fail(error, options.json)
     except KeyboardInterrupt:
@@ -62,7 +68,31 @@ def _verify_options(parser: argparse.ArgumentParser) -> None:
     option("--plot", type=Path, metavar="FILE", help="draw the error by position")
 
 
+def _score_options(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument
+    option("inputs", nargs="+", type=Path, metavar="PATH", help="text, JSON Lines, Parquet, folder")
+    option("--url", help=f"score on this running server; {_URL}")
+    option("--model", help="the checkpoint to run here, or with --url the served model's name")
+    option("--field", default="text", help="where a JSON or Parquet row has its text")
+    option("--window", type=_at_least(2), metavar="N", help="default: the model's context")
+    option("--stride", type=_at_least(1), metavar="N", help="default: one less than the window")
+    option("--output", type=Path, metavar="DIR", help="save the scores; a second run resumes")
+    option("--top", type=_at_least(0), metavar="K", help="best tokens to save (default: 20)")
+    option("--against", type=Path, metavar="DIR", help="compare with these saved scores")
+    option("--max-kl", type=_positive, metavar="NATS", help="exit 1 if the mean KL is above this")
+    option("--plot", type=Path, metavar="FILE", help="draw the distribution of the KL")
+
+
 def _positive(text: str) -> float:
     if not 0 < (value := float(text)) < math.inf:
         raise argparse.ArgumentTypeError(f"{text} is not a positive number")
     return value
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if (value := int(text)) < least:
+            raise argparse.ArgumentTypeError(f"{text} is less than {least}")
+        return value
+
+    return integer

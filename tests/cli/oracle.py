@@ -1,0 +1,42 @@
+"""What `score` should find, from transformers and the manual's description of windows."""
+
+import torch
+from transformers import AutoTokenizer
+
+
+def tokens_of(checkpoint, texts):
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint.path)
+    encoded = [tokenizer.encode(text) for text in texts if text.strip()]
+    return [tokens for tokens in encoded if len(tokens) > 1]
+
+
+def distributions(checkpoint, tokens, window, stride):
+    """[N - 1, V]"""
+    rows, done = [checkpoint.reference(tokens[:window])], window
+    while done < len(tokens):
+        new = min(stride, len(tokens) - done)
+        done += new
+        rows.append(checkpoint.reference(tokens[done - window : done])[-new:])
+    return torch.cat(rows)
+
+
+def logprobs(checkpoint, texts, window, stride):
+    found = [
+        distributions(checkpoint, tokens, window, stride)[range(len(tokens) - 1), tokens[1:]]
+        for tokens in tokens_of(checkpoint, texts)
+    ]
+    return torch.cat(found).double()
+
+
+def divergences(first, second, texts, window, stride, top):
+    """At each token: the exact KL, its bound from `top` ids, their mass, and top-1 agreement."""
+    documents = tokens_of(first, texts)
+    log_p, log_q = (
+        torch.cat([distributions(model, tokens, window, stride) for tokens in documents]).double()
+        for model in (first, second)
+    )
+    ids = log_p.topk(top).indices
+    p, q = (scores.exp().gather(1, ids) for scores in (log_p, log_q))
+    p, q = (torch.cat([x, 1 - x.sum(1, keepdim=True)], 1) for x in (p, q))
+    exact, bound = (log_p.exp() * (log_p - log_q)).sum(1), (p * (p / q).log()).sum(1)
+    return exact, bound, 1 - p[:, -1], log_p.argmax(1) == log_q.argmax(1)

@@ -1,0 +1,164 @@
+"""`score --against`."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.cli import oracle
+from tests.cli.fake_server import ARRAYS, FakeServer
+from vllm_gaudi_logprobs.cli import main
+from vllm_gaudi_logprobs.cli.score import divergence
+from vllm_gaudi_logprobs.cli.score.scores import Scores
+
+
+@pytest.fixture
+def saved(score, server, corpus, tmp_path):
+    flags = ("--window", 400, "--stride", 300)
+    score(corpus, "--url", server.url, "--output", tmp_path / "saved", *flags)
+    return tmp_path / "saved"
+
+
+@pytest.fixture
+def other(coarse):
+    with FakeServer(coarse) as server:
+        yield server
+
+
+@pytest.mark.parametrize("where", ["arrays", "here"])
+def test_the_figures_are_those_of_transformers(
+    score, llama, coarse, other, corpus, texts, saved, where
+):
+    flags = ["--model", coarse.path] if where == "here" else ["--url", other.url]
+    summary = score(corpus, *flags, "--against", saved, "--plot", saved.with_name("kl.png"))
+    exact, bound, covered, agrees = oracle.divergences(llama, coarse, texts, 400, 300, top=20)
+    ours, theirs = (oracle.logprobs(m, texts, 400, 300).mean().neg().exp() for m in (coarse, llama))
+    wanted = {"kl": bound.mean(), "covered_mass": covered.mean()}
+    wanted |= {
+        "perplexity": ours,
+        "reference_perplexity": theirs,
+        "perplexity_ratio": ours / theirs,
+    }
+    wanted["top1_agreement"] = agrees.double().mean()
+    for name, value in wanted.items():
+        assert summary[name] == pytest.approx(value.item(), rel=1e-3), name
+    assert 0.01 < summary["kl"] < exact.mean()
+    for percent, value in summary["kl_percentiles"].items():
+        expected = np.percentile(bound, float(percent), method="inverted_cdf")
+        assert value == pytest.approx(expected, rel=0.01)
+    means = [part.mean().item() for part in bound.split([39, 1559, 14, 799, 1])]
+    worst = sorted(zip(means, ("doc-0", "doc-2", "doc-5", "doc-6", "doc-7"), strict=True))[::-1]
+    assert [(d["kl"], d["id"]) for d in summary["worst_documents"]] == [
+        (pytest.approx(mean, rel=1e-3), name) for mean, name in worst
+    ]
+    assert saved.with_name("kl.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_model_is_at_no_distance_from_itself(score, server, corpus, saved):
+    summary = score(corpus, "--url", server.url, "--against", saved, "--plot", saved / "kl.svg")
+    assert (summary["kl"], summary["top1_agreement"], summary["perplexity_ratio"]) == (0, 1, 1)
+
+
+def test_without_the_array_route_the_bound_is_looser(score, command, other, corpus, saved):
+    tight = score(corpus, "--url", other.url, "--against", saved)
+    other.statuses = {ARRAYS: 404}
+    loose = score(corpus, "--url", other.url, "--against", saved)
+    assert tight["kl"] / 2 < loose["kl"] < tight["kl"] and "looser bound" in command.notes
+    assert loose["top1_agreement"] == tight["top1_agreement"]
+
+
+@given(st.integers(0, 2**32), st.integers(1, 30), st.sampled_from([0.01, 1, 30]))
+def test_the_bound_is_never_above_the_exact_kl(seed, top, spread):
+    random = np.random.default_rng(seed)
+    logits = random.normal(size=(2, 8, 30)) * spread
+    logits[0, :, 0] = -np.inf
+    log_p, log_q = logits - np.logaddexp.reduce(logits, -1, keepdims=True)
+    exact = (np.exp(log_p) * (log_p - log_q).clip(min=-1e9)).sum(-1)
+    ids, ceiling = np.argsort(-log_p)[:, :top], np.sort(log_q)[:, -top, None]
+    saved, chosen = (np.take_along_axis(x, ids, 1) for x in (log_p, log_q))
+    tight = divergence.lower_bound(saved, chosen, ceiling)
+    loose = divergence.lower_bound(saved, np.where(chosen < ceiling, np.nan, chosen), ceiling)
+    assert (loose >= 0).all() and (loose <= tight + 1e-4).all() and (tight <= exact + 1e-3).all()
+    assert top < 30 or tight == pytest.approx(exact, abs=1e-3)
+
+
+def test_a_tie_for_the_top_is_an_agreement():
+    best = np.log([[0.4], [0.4]])
+    scores = Scores(best[:, 0], np.ones(2), np.array([[7], [7]]), best)
+    found = divergence.compared(scores, np.log([[0.4], [0.3]]), np.array([[8], [8]]), best)
+    assert found.top1_agrees.tolist() == [True, False]
+
+
+def chosen_times(factor):
+    field = "prompt_token_id_logprobs"
+    return lambda answer: field in answer and answer[field].mul_(factor)
+
+
+def test_the_gate(score, command, other, corpus, saved):
+    flags = (corpus, "--url", other.url, "--against", saved)
+    kl = score(*flags)["kl"]
+    assert [command("score", *flags, "--max-kl", kl * f)[0] for f in (0.99, 1.01)] == [1, 0]
+
+    other.spoil_arrays = chosen_times(np.inf)
+    code, summary = command("score", *flags, "--max-kl", 1e9)
+    assert (code, summary["kl"]) == (1, None)
+
+
+def test_nan_at_the_saved_ids_is_an_error(refusal, other, corpus, saved):
+    other.spoil_arrays = chosen_times(np.nan)
+    assert "NaN" in refusal(corpus, "--url", other.url, "--against", saved)
+
+
+def test_a_comparison_is_saved_and_resumed(score, refusal, other, corpus, saved):
+    flags = (corpus, "--url", other.url, "--against", saved)
+    whole, out = score(*flags), saved.with_name("out")
+    other.statuses = {ARRAYS: lambda body: 500 if len(body["prompt"]) == 15 else 200}
+    refusal(*flags, "--output", out)
+    other.statuses = {}
+    assert "another --against" in refusal(
+        *flags[:3], "--output", out, "--window", 400, "--stride", 300
+    )
+    assert score(*flags, "--output", out) == whole
+    assert np.concatenate(pd.read_parquet(out)["kl"]).mean() == pytest.approx(whole["kl"], rel=1e-5)
+
+
+def test_what_cannot_be_compared_is_refused(score, refusal, other, corpus, saved, tmp_path):
+    flags = (corpus, "--url", other.url, "--against")
+    assert "window 400, not 300" in refusal(*flags, saved, "--window", 300)
+    assert "the same folder" in refusal(*flags, saved, "--output", saved)
+    assert "holds no scores" in refusal(*flags, tmp_path / "absent")
+    score(*flags[:3], "--output", tmp_path / "bare", "--top", 0)
+    assert "no ids to compare" in refusal(*flags, tmp_path / "bare")
+
+    other.statuses = {ARRAYS: lambda body: 500 if len(body["prompt"]) == 15 else 200}
+    refusal(*flags[:3], "--output", tmp_path / "half")
+    assert "is unfinished" in refusal(*flags, tmp_path / "half")
+
+    other.statuses, other.context = {}, 300
+    assert "save the reference with --window 299" in refusal(*flags, saved)
+    other.context = 700
+    other.tokenizer.add_tokens("Grüße")  # only a document shows this one
+    assert "(id 'doc-5'): its saved tokens are others" in refusal(*flags, saved)
+    other.tokenizer.add_tokens("GUESS")
+    assert "made with another tokenizer" in refusal(*flags, saved)
+    corpus.write_text(corpus.read_text().replace('"ab"', '"ba"'))
+    assert "made with another corpus" in refusal(*flags, saved)
+
+
+def test_the_same_texts_in_another_format_are_the_same_corpus(score, server, texts, saved):
+    pd.DataFrame({"body": texts}).to_parquet(path := saved.with_name("docs.parquet"))
+    assert score(path, "--field", "body", "--url", server.url, "--against", saved)["kl"] == 0
+
+
+def test_the_readable_report_escapes_documents(score, server, other, tmp_path, capsys):
+    row = {"id": "\x1b[2J", "text": "red\x1b[31m\nnext\u202e"}
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(row))
+    score(path, "--url", server.url, "--output", tmp_path / "saved")
+    flags = ["--url", other.url, "--against", str(tmp_path / "saved"), "--max-kl", "1e-6"]
+    assert main(["score", str(path), *flags]) == 1
+    output = capsys.readouterr().out
+    assert r"\x1b[2J: red\x1b[31m\nnext\u202e" in output and "\x1b" not in output
+    assert "a lower bound: the saved ids cover" in output and "FAIL: the mean KL is above" in output

@@ -1,0 +1,114 @@
+"""The files that `score` reads."""
+
+import gzip
+import json
+import os
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from vllm_gaudi_logprobs.cli.errors import CannotRun
+from vllm_gaudi_logprobs.cli.score import files
+from vllm_gaudi_logprobs.cli.score.corpus import Corpus
+
+TEXTS = ["Grüße aus Köln\r\nи 東京 🙂", "", "one\u2028line\x85still"]
+LINES = [json.dumps({"id": i, "text": text}, ensure_ascii=False) for i, text in enumerate(TEXTS)]
+
+
+def read(*paths, field="text"):
+    return [(d.id, d.text) for d in Corpus(files.find(paths, []), field)]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "A.JSONL", "a.jsonl.gz", "a.json.GZ", "a.ndjson"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\n \n\n"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_json_lines_as_people_save_them(encoding, mark, line_end, name, tmp_path):
+    data = (mark + line_end.join(LINES)).encode(encoding)
+    (tmp_path / name).write_bytes(gzip.compress(data) if name.lower().endswith("gz") else data)
+    assert read(tmp_path / name) == list(enumerate(TEXTS))
+
+
+def test_joined_files_have_a_mark_on_a_later_line(tmp_path):
+    (tmp_path / "a.jsonl").write_text("".join(f"\ufeff{line}\n" for line in LINES), "utf-8")
+    assert read(tmp_path / "a.jsonl") == list(enumerate(TEXTS))
+
+
+def test_parquet_with_another_field(tmp_path):
+    table = pa.table({"body": TEXTS * 50, "id": range(150), "text": [1] * 150})
+    pq.write_table(table, tmp_path / "a.Parquet", row_group_size=100)
+    assert read(tmp_path / "a.Parquet", field="body") == list(enumerate(TEXTS * 50))
+
+
+def test_a_folder_is_read_in_the_order_of_its_names(tmp_path, capsys):
+    for name in ("sub", ".git", "scores"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "sub" / "c.TXT.gz").write_bytes(gzip.compress("one\r\ntwo".encode("utf-16")))
+    (tmp_path / "b.jsonl").write_text('\n{"text": "b", "id": null}')
+    for name in ("a.txt", "README.md", "._a.txt", ".git/x.txt", "scores/x.txt"):
+        (tmp_path / name).write_text("")
+    corpus = Corpus(files.find([tmp_path], [tmp_path / "scores"]), "text")
+    expected = [("a.txt", ""), ("b.jsonl:2", "b"), ("sub/c.TXT.gz", "one\ntwo")]
+    assert [(document.id, document.text) for document in corpus] == expected
+    assert "left out 1 file(s) of other kinds" in capsys.readouterr().err
+
+
+GOOD = b'{"text": "fine"}\n\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.jsonl", GOOD + b'{"text": "cut', "a.jsonl, line 3: not one JSON object on a line"),
+        ("a.json", b'[{"text": "a"}]', "a.json, line 1: not one JSON object on a line"),
+        (
+            "a.jsonl",
+            GOOD + b'{"body": ""}',
+            "line 3: no field 'text'; give --field, one of ['body']",
+        ),
+        ("a.jsonl", GOOD + b'{"text": null}', "line 3: 'text' is null, not text"),
+        ("a.jsonl", GOOD + b'{"text": ["a"]}', "line 3: 'text' is of type list, not text"),
+        ("a.jsonl", GOOD + b'{"text": "\\ud83d"}', "line 3: half of a surrogate pair"),
+        ("a.jsonl", GOOD * 900 + b'{"text": "K\xf6ln"}', "line 1801: not utf-8 text"),
+        ("a.jsonl.gz", gzip.compress(GOOD * 900)[:-12], "a.jsonl.gz: Compressed file ended"),
+        ("a.txt", b"K\xf6ln", "a.txt is not utf-8 text (at byte 1)"),
+        ("a.parquet", b"not parquet", "a.parquet as Parquet"),
+        ("a.csv", b"id,text\n1,a", "convert it to text, JSON Lines or Parquet"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_named_before_any_request(refusal, server, corpus, name, data, cause):
+    (path := corpus.with_name(name)).write_bytes(data)
+    assert cause in refusal(corpus, path, "--url", server.url, "--output", corpus.with_name("out"))
+    assert not server.requests and not corpus.with_name("out").exists()
+
+
+def test_bad_parquet_rows_are_named(tmp_path):
+    pq.write_table(pa.table({"text": ["a"] * 99 + [None]}), path := tmp_path / "a.parquet")
+    with pytest.raises(CannotRun, match="row 100: 'text' is null"):
+        read(path)
+    with pytest.raises(CannotRun, match=r"no column 'body'; give --field, one of \['text'\]"):
+        read(path, field="body")
+
+
+def test_paths_that_are_no_corpus(corpus, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "blank.jsonl").write_text("\n")
+    for paths, cause in (
+        ([tmp_path / "absent.txt"], "no such file"),
+        ([tmp_path / "pipe"], "cannot be a pipe"),
+        ([tmp_path / "empty"], "has no .txt"),
+        ([tmp_path / "blank.jsonl"], "holds no text"),
+        ([corpus, tmp_path], "given twice"),
+    ):
+        with pytest.raises(CannotRun, match=cause):
+            read(*paths)
+
+
+def test_a_file_that_changes_during_the_run(corpus):
+    checked = Corpus(files.find([corpus], []), "text")
+    corpus.write_text('{"text": "other"}')
+    with pytest.raises(CannotRun, match="changed during the run"):
+        next(iter(checked))

@@ -1,0 +1,116 @@
+"""A folder of saved scores: numbered parts, which together hold the documents in order."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ..errors import CannotRun
+from . import parts
+from .parts import Footer, Origin
+from .scores import Scored
+
+_PART_NUMBERS = 2_000_000  # held in memory until they are written: 8 MB
+_PART_SECONDS = 60  # a killed run loses no more work than this
+_ROW_OVERHEAD = 400  # what a row's Python objects weigh, in numbers
+_NAMES = {"texts_sha256": "corpus", "ids_sha256": "set of document ids"}
+_NAMES |= {"tokenizer": "tokenizer", "against": "--against"}
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.origin: Origin | None = None
+        self.is_finished = False
+        self.count = len(list(path.glob("part-*.parquet")))
+        for part in map(self.part, range(self.count)):
+            if not part.exists():
+                raise CannotRun(f"{part} is missing; put it back, or remove the later parts")
+            footer = parts.read_footer(part)
+            if self.is_finished or footer.origin != (self.origin or footer.origin):
+                raise CannotRun(f"{part} is from another run than the parts before it")
+            self.origin, self.is_finished = footer.origin, footer.is_last
+
+    def part(self, number: int) -> Path:
+        return self.path / f"part-{number:06}.parquet"
+
+    def rows(self) -> Iterator[Scored]:
+        index = -1
+        for part in map(self.part, range(self.count)):
+            for row in parts.read_rows(part):
+                if row.index <= index:
+                    raise CannotRun(f"{part} repeats a document of the parts before it")
+                index = row.index
+                yield row
+
+    def require(self, **wanted: object) -> None:
+        """Refuses a folder whose origin differs in one of these fields."""
+        for name, value in wanted.items():
+            if self.origin and (saved := getattr(self.origin, name)) != value:
+                detail = f"another {_NAMES[name]}" if name in _NAMES else f"{name} {saved!r}"
+                ours = "" if name in _NAMES else f", not {value!r}"
+                raise CannotRun(f"{self.path} holds scores made with {detail}{ours}")
+
+
+class Writer:
+    """Gathers rows into parts. However the run ends, it saves the rows that it holds."""
+
+    def __init__(self, folder: Folder, origin: Origin, integer_ids: bool) -> None:
+        self._folder, self._origin, self._integer_ids = folder, origin, integer_ids
+        self._rows: list[Scored] = []
+        self._numbers, self._since = 0, time.monotonic()
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        folder = self._folder
+        if error is None and folder.count and not self._rows:
+            # Only skipped documents were left, so the part that is there proves to be the last.
+            folder.count -= 1
+            self._rows = list(parts.read_rows(folder.part(folder.count)))
+        self._flush(is_last=error is None)
+        if isinstance(error, CannotRun) and folder.count:
+            kept = f"{folder.path} keeps what is finished, and the same command resumes"
+            raise CannotRun(f"{error}; {kept}") from error
+
+    def add(self, row: Scored) -> None:
+        # A full part waits for the next row, so that the last part is never empty.
+        if self._numbers >= _PART_NUMBERS or time.monotonic() > self._since + _PART_SECONDS:
+            self._flush(is_last=False)
+        self._rows.append(row)
+        self._numbers += len(row.token_ids) * (4 + 2 * self._origin.top) + _ROW_OVERHEAD
+
+    def _flush(self, is_last: bool) -> None:
+        rows, self._rows = self._rows, []
+        if rows:
+            path = self._folder.part(self._folder.count)
+            parts.write(path, rows, Footer(self._origin, is_last), self._integer_ids)
+            self._folder.count += 1
+        self._numbers, self._since = 0, time.monotonic()
+
+
+@contextmanager
+def claimed(path: Path) -> Iterator[Folder]:
+    """The folder to write to, locked against a second run."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise CannotRun(f"cannot use {path} as a folder: {error.strerror}") from error
+    try:
+        with suppress(OSError):  # some network file systems cannot lock a folder
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError as error:
+                raise CannotRun(f"another run is writing to {path}") from error
+        folder = Folder(path)
+        if not folder.count and any(not name.startswith(".") for name in os.listdir(path)):
+            raise CannotRun(f"{path} holds other files; give a new or empty folder")
+        if not folder.is_finished and not os.access(path, os.W_OK):
+            raise CannotRun(f"cannot write to {path}")
+        yield folder
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,29 @@
+"""Decides whether this run may continue the one that a folder holds."""
+
+from dataclasses import asdict
+
+from ..errors import CannotRun, note
+from .folder import Folder
+from .models import Model
+from .parts import Origin
+
+# A name does not identify the weights: on Gaudi, FP8 is often served from the bf16 checkpoint.
+# So one saved window is scored again. These limit its mean error, in nats. The first must allow
+# for bf16 noise, or a run could not resume. The second errs toward refusing.
+_AT_THE_SAME_URL, _AT_ANOTHER_URL = 0.25, 0.005
+
+
+def check(folder: Folder, origin: Origin, model: Model) -> None:
+    if not (saved := folder.origin):
+        return
+    folder.require(**(asdict(origin) | {"url": saved.url}))
+    row = next(folder.rows())
+    scores, _ = model.score(row.token_ids[: origin.window].tolist(), 0, None)
+    error = abs(scores.logprobs - row.scores.logprobs[: origin.window - 1]).mean()
+    if not error <= (_AT_THE_SAME_URL if origin.url == saved.url else _AT_ANOTHER_URL):
+        raise CannotRun(
+            f"{folder.path} holds scores from {saved.url or saved.model} that this model does not "
+            f"repeat (off by {error:.2g} nats a token); give a new folder"
+        )
+    state = "is finished, so the figures are its own" if folder.is_finished else "is resumed"
+    note(f"the run in {folder.path} {state}")
