@@ -1,0 +1,15 @@
+import json
+import os
+import subprocess
+import sys
+
+from tests.runner.environment import ROOT
+
+
+def test_the_corpus_benchmark_runs(server):
+    flags = ["--url", server.url, "--server-pid", str(os.getpid()), "--documents", "1"]
+    command = [sys.executable, "-m", "benchmarks.corpus", *flags, "--times", "2"]
+    output = subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout
+    saving, comparing = map(json.loads, output.splitlines())
+    assert (saving["run"], comparing["run"]) == ("--output", "--against")
+    assert saving["tokens"] == comparing["tokens"] > 300
