@@ -9,7 +9,7 @@ import torch
 import torch._dynamo
 import torch.distributed
 
-from . import faults, graphs, kernels, redirect
+from . import dispatch, faults, graphs, kernels, redirect  # noqa: F401
 
 
 def _module(name, **members):
@@ -71,7 +71,7 @@ _module("hpex")
 _module("hpex.normalization", FusedRMSNorm=kernels.FusedRMSNorm)
 _module(
     "hpex.kernels",
-    FusedSDPA=None,
+    FusedSDPA=kernels.FusedSDPA,
     RotaryPosEmbeddingMode=kernels.RotaryPosEmbeddingMode,
     apply_rotary_pos_emb=kernels.apply_rotary_pos_emb,
 )
