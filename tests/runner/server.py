@@ -16,7 +16,7 @@ SMALL = ("--max-model-len", "1024", "--max-num-batched-tokens", "256", "--max-nu
 
 
 class Server:
-    def __init__(self, model, *flags, env=None):
+    def __init__(self, model, *flags, env=None, program=None):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             self.port = free.getsockname()[1]
@@ -29,9 +29,7 @@ class Server:
         command = [
             sys.executable,
             "-m",
-            "vllm.entrypoints.cli.main",
-            "serve",
-            model,
+            *(program or ("vllm.entrypoints.cli.main", "serve", model)),
             *SMALL,
             *flags,
         ]
