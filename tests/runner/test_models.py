@@ -70,6 +70,18 @@ class TestEagle:
             eagle.assert_greedy(output, 2)
 
 
+def test_eagle_with_batched_prefill(llama, tmp_path):
+    batched, config = {"VLLM_PROMPT_BS_BUCKET_MAX": "4"}, checkpoints.eagle_config(llama, tmp_path)
+    with Engine(llama, batched, speculative_config=config) as engine:
+        done = engine.score((prompt_of(30), 1), (prompt_of(40), 2), max_tokens=4)
+        assert done.schedule[:2] == [{"r0": (0, 30), "r1": (0, 40)}, {"r0": (30, 3), "r1": (40, 3)}]
+        for output in done.values():
+            engine.assert_greedy(output, 4)
+    stock = Engine(llama, batched | STOCK, speculative_config=config)
+    with stock, pytest.raises(RuntimeError, match="shape mismatch"):
+        stock.score((prompt_of(30), None), (prompt_of(40), None))
+
+
 def _add_with_image(req_id, prompt, image, k, llm, done):
     from vllm import SamplingParams
 
