@@ -45,7 +45,7 @@ def parse() -> argparse.Namespace:
     option = parser.add_argument_group("lm-eval").add_argument
     option("--concurrency", type=positive, nargs="+", default=[1, 16], help="requests in flight")
     sizes = {
-        "--questions": (16, "multiple-choice questions"),
+        "--questions": (12, "multiple-choice questions"),
         "--windows": (16, "requests in the perplexity task"),
         "--window": (256, "tokens in each of them"),
         "--repeats": (5, "turns of the perplexity task for the plugin, with and without reuse"),

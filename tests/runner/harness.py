@@ -43,6 +43,8 @@ class Engine:
         context = multiprocessing.get_context("spawn" if ON_A_CARD else "forkserver")
         context.set_forkserver_preload(["tests.runner.preload"])
         own = variables | (env or {})
+        if not ON_A_CARD:  # each spawned rank would import everything again
+            own["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
         with mock.patch.dict(os.environ, own if ON_A_CARD else variables, clear=True):
             self._pool = ProcessPoolExecutor(1, context)
             self._process = psutil.Process(self._pool.submit(os.getpid).result())

@@ -4,6 +4,7 @@ It reads their source and imports neither, so it is safe beside a server that ho
 """
 
 import ast
+import functools
 import importlib.util
 import inspect
 from collections.abc import Iterator
@@ -30,6 +31,7 @@ def survey() -> dict[parts.Part, list[str]]:
         reasons += [f"it needs {other.name}" for other in part.needs if other in off]
         if reasons:
             off[part] = list(dict.fromkeys(reasons))
+    _attributes_of_self.cache_clear()  # it would keep the trees alive
     return off
 
 
@@ -70,10 +72,7 @@ def check(seam: type, trees: dict[str, ast.Module]) -> Iterator[str]:
         yield f"{module}.{owner} is gone"
         return
 
-    defined = _definitions(scope)
-    uses = [node for node in ast.walk(scope) if isinstance(node, ast.Attribute)] if owner else []
-    own = [use for use in uses if isinstance(use.value, ast.Name) and use.value.id == "self"]
-    assigned = {use.attr for use in own if isinstance(use.ctx, ast.Store)}
+    defined, (assigned, used) = _definitions(scope), _attributes_of_self(scope)
     for name, signature in members(seam).items():
         full_name, found = f"{owner or module}.{name}", defined.get(name)
         if signature is None:
@@ -83,7 +82,7 @@ def check(seam: type, trees: dict[str, ast.Module]) -> Iterator[str]:
             yield f"{full_name} is gone"
         elif not _takes(found.args, signature, is_method=bool(owner)):
             yield f"{full_name} no longer takes ({', '.join(list(signature.parameters)[1:])})"
-        elif name.startswith("_") and all(use.attr != name for use in own):
+        elif name.startswith("_") and name not in used:
             yield f"{full_name} is no longer called"  # so our hook on it would never run
 
 
@@ -100,6 +99,17 @@ def _definitions(scope: ast.Module | ast.ClassDef | ast.If) -> dict[str, ast.AST
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
             found |= {target.id: node for target in targets if isinstance(target, ast.Name)}
     return found
+
+
+@functools.cache
+def _attributes_of_self(scope: ast.AST) -> tuple[set[str], set[str]]:
+    """Those that a class assigns, and all that it uses."""
+    uses = [
+        node
+        for node in (ast.walk(scope) if isinstance(scope, ast.ClassDef) else ())
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self"
+    ]
+    return {use.attr for use in uses if isinstance(use.ctx, ast.Store)}, {use.attr for use in uses}
 
 
 def _takes(found: ast.arguments, signature: inspect.Signature, is_method: bool) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import sys
 import types
 
@@ -40,6 +41,11 @@ def _env_setting(name, value):
         yield
     finally:
         redirect.compile_only = False
+
+
+def _mem_get_info():
+    gc.freeze()  # vllm-gaudi collects all garbage around each such call, which is slow otherwise
+    return 2**28, 2**28
 
 
 def _hpu_backend(graph, inputs, **options):
@@ -83,7 +89,7 @@ torch.hpu = _module(
     stream=lambda stream: contextlib.nullcontext(),
     synchronize=faults.join,
     is_available=lambda: False,
-    mem_get_info=lambda: (2**28, 2**28),
+    mem_get_info=_mem_get_info,
     wrap_in_hpu_graph=graphs.wrap_in_hpu_graph,
     random=types.SimpleNamespace(manual_seed_all=_nothing),
 )
