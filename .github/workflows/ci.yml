@@ -41,7 +41,7 @@ jobs:
     timeout-minutes: 240
     steps:
       - uses: actions/checkout@v4
-      - run: python3 -m pip install ".[verify]" pytest hypothesis
+      - run: python3 -m pip install ".[verify,score]" pytest hypothesis
       - run: python3 -m vllm_gaudi_logprobs doctor
       - run: python3 -m vllm_gaudi_logprobs verify
       - run: python3 -m pytest tests/runner
