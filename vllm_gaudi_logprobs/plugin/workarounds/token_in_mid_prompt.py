@@ -1,8 +1,8 @@
 """Under sync scheduling, two faults hit a prompt of several chunks.
 
 Beside structured output, a chunk in mid-prompt returns a token, which ends or corrupts the request.
-With speculative decoding or LoRA, a chunk that samples nothing raises, which stops the engine. The
-async path samples every chunk and throws the early tokens away; this does the same.
+With speculative decoding or LoRA, a chunk that samples nothing raises, which stops the engine.
+The async path samples every chunk and throws the early tokens away; this does the same.
 """
 
 from typing import Any, Protocol
