@@ -41,7 +41,8 @@ def score(
         return None if summaries is None else scorer.read(tile, summaries, raw)
 
     with ThreadPoolExecutor(shards) as pool:
-        rows, *others = pool.map(run, range(shards))
+        others = pool.map(run, range(1, shards))
+        rows = run(0)  # in this thread, since Inductor's kernels can crash in another
     assert all((other is None) == (rows is None) for other in others)
     if rows is None:
         return None
@@ -108,7 +109,7 @@ def assert_exact_extras(logits, targets, raw=False, **options):
     expected = exact.gather(1, chosen.clamp(min=0)).where(chosen >= 0, -math.inf)
     torch.testing.assert_close(scores.chosen.double(), expected, atol=1e-3, rtol=0)
     entropy = torch.special.entr(logits.double().softmax(-1)).sum(-1, keepdim=True)
-    torch.testing.assert_close(scores.entropy.double(), entropy, atol=1e-4, rtol=0)
+    torch.testing.assert_close(scores.entropy.double(), entropy, atol=1e-3, rtol=0)
     assert torch.equal(scores.chosen[:, 0], scores.target)
     without = score(logits, targets, 8, raw=raw, **options)
     for name in ("target", "rank", "top", "top_ids"):

@@ -55,10 +55,18 @@ def _indexed(func, tensor, dim, index, *args, **kwargs):
     return func(tensor, dim, index.long() % tensor.shape[dim], *args, **kwargs)
 
 
+def _stored(func, tensor, dim, index, source):
+    """Unfused attention makes NaN of a batch's empty line. In the padding slot of the KV cache,
+    that would spoil every later decode. A card's default is the fused kernel."""
+    if dim == 0 and source.is_floating_point() and source.dim() > 1:
+        source = source.masked_fill((index < 0).view(-1, *[1] * (source.dim() - 1)), 0)
+    return _indexed(func, tensor, dim, index, source)
+
+
 _FORGIVEN = {
     "embedding": _embedding,
     "one_hot": _one_hot,
     "index_select": _indexed,
-    "index_copy_": _indexed,
+    "index_copy_": _stored,
     "index_reduce_": _indexed,
 }
