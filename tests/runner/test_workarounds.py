@@ -11,7 +11,7 @@ import pytest
 
 from tests.runner import probes
 from tests.runner.adapters import RANK, make_adapter
-from tests.runner.events import add, limit_chunks, preempt, reset, soil_kv_cache, steps
+from tests.runner.events import add, limit_chunks, limit_steps, preempt, reset, soil_kv_cache, steps
 from tests.runner.harness import Engine
 from tests.support.arrays import ask_for
 from tests.support.models import Checkpoint, prompt_of
@@ -109,6 +109,17 @@ def extra_tokens_after_preemption(engine, folder):
     assert done.preempted == ["a"] and {"a": (128, 17)} in done.schedule
     engine.assert_right(done["a"], 1)
     engine.assert_greedy(done["a"], 12)
+
+
+@case("a wrong token|sampled logprob is off", async_scheduling=True)
+def decode_reads_a_stale_token(engine, folder):
+    # Each resumes from its one cached block with one token left, "b" only after "a" has ended.
+    pair = [add(name, prompt_of(128, name), 1, max_tokens=4, logprobs=0) for name in "ab"]
+    done = engine.play(*pair, steps(1), preempt(), limit_steps(1))
+    assert {"b": (128, 1)} in done.schedule
+    for name in "ab":
+        engine.assert_right(done[name], 1)
+        engine.assert_greedy(done[name], 4)
 
 
 @pytest.mark.parametrize("is_applied", [True, False], ids=["with", "without"])

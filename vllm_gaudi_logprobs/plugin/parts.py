@@ -81,6 +81,12 @@ _OTHER_WORKAROUNDS = (
         "with Eagle and batched or merged prefill, two prompts in a step may stop the engine",
     ),
     _workaround(
+        "decode_reads_a_stale_token",
+        s.WORKER,
+        (*_SLOTS, s.FeedingRunner, s.OrderingRunner, s.SampledSlots, s.ResumedRequests),
+        "under async scheduling, a preempted request may sample wrong tokens",
+    ),
+    _workaround(
         "extra_tokens_after_preemption",
         s.WORKER,
         _SLOTS,

@@ -150,6 +150,19 @@ class SamplingRunner(Protocol):
 
 
 @_of(RUNNER, "HPUModelRunner")
+class FeedingRunner(Protocol):
+    input_ids_cpu: Any
+    input_ids_hpu: Any
+
+    def _prepare_input_ids(self, scheduler_output: Step) -> Any: ...
+
+
+@_of(BATCH, "InputBatch")
+class SampledSlots(Protocol):
+    prev_req_id_to_index: dict[str, int] | None
+
+
+@_of(RUNNER, "HPUModelRunner")
 class MaskingRunner(Protocol):
     attn_block_size: int
 

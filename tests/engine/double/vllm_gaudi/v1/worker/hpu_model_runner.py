@@ -31,6 +31,7 @@ class HPUModelRunner:
         self.speculative_config, self.use_structured_output = None, False
         self.attn_block_size = vllm_config.cache_config.block_size
         self.input_batch = InputBatch({})
+        self.input_ids_cpu, self.input_ids_hpu = torch.zeros(1), torch.zeros(1)
         self.requests = {}
         self._model = model
         self._graph_outputs = {}
@@ -72,6 +73,7 @@ class HPUModelRunner:
                 decodes += 1
 
     def _prepare_inputs(self, scheduler_output, num_prefills, num_decodes, warmup=False):
+        self._prepare_input_ids(scheduler_output)
         groups = []
         for index, req_id in enumerate(self._req_ids()):
             if self._is_prompt(index, scheduler_output):
@@ -84,6 +86,9 @@ class HPUModelRunner:
             None,
             None,
         )
+
+    def _prepare_input_ids(self, scheduler_output):
+        pass
 
     def _can_merge_prefill_contents(self, lhs, rhs):
         return len(lhs.req_ids) < 3
