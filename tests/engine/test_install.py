@@ -98,10 +98,10 @@ def test_renaming_any_member_of_any_seam_is_noticed(double, tmp_path, monkeypatc
 
 def test_a_drifted_workaround_switches_off_only_what_needs_it(double, register, llama, logged):
     source = double / "v1/worker/hpu_model_runner.py"
-    source.write_text(source.read_text().replace("_ensure_decodes_first", "_order"))
+    source.write_text(source.read_text().replace("_make_attn_bias", "_mask"))
     register()
     workaround, reuse = (r.message for r in logged.records if r.levelname == "ERROR")
-    assert "_ensure_decodes_first is gone" in workaround and "wrong numbers" in workaround
+    assert "_make_attn_bias is gone" in workaround and "wrong numbers" in workaround
     assert "score reuse is off" in reuse
     loop, prompt = Loop(llama), prompt_of(100)
     for _ in range(2):
