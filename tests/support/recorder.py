@@ -14,9 +14,9 @@ _METADATA = {"__get__", "__len__", "dim", "size", "numel", "stride", "is_contigu
 _WAITS_FOR_THE_DEVICE = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "nonzero"}
 _NEEDS_FP32 = {"exp", "exp_", "sum", "log_softmax"}
 _OURS = ("vllm_gaudi_logprobs",)
-# Collectives count as the host's. One workaround edits a mask that the runner keeps on the host.
+# Collectives and workarounds count as the host's code, and the scheduler has no device.
 _NOT_OURS = ("vllm_gaudi.v1.worker", "vllm.distributed", "tests.support.groups")
-_NOT_OURS += ("vllm_gaudi_logprobs.plugin.workarounds",)
+_NOT_OURS += ("vllm_gaudi_logprobs.plugin.workarounds", "vllm_gaudi_logprobs.plugin.scheduler")
 
 
 def _issued_by_the_plugin():
