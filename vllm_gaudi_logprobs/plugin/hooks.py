@@ -1,4 +1,4 @@
-"""Two ways to put our code around the host's."""
+"""Ways to put our code around the host's."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -20,6 +20,20 @@ def around(owner: object, name: str) -> Callable[[Hook], Hook]:
             return hook(original, *args, **kwargs)
 
         setattr(owner, name, hooked)
+        return hook
+
+    return install
+
+
+def after_init(owner: type) -> Callable[[Hook], Hook]:
+    """Calls the hook with each new instance of the class."""
+
+    def install(hook: Hook) -> Hook:
+        @around(owner, "__init__")
+        def start(init: Original, instance: Any, *args: Any, **kwargs: Any) -> None:
+            init(instance, *args, **kwargs)
+            hook(instance)
+
         return hook
 
     return install

@@ -2,15 +2,14 @@
 
 from typing import Any
 
-from ..hooks import Original, around
+from ..hooks import Original, after_init, around
 from ..seams import Request, Scheduler
 from .jobs import job_of
 
 
 def patch(module: Any) -> None:
-    @around(module.Scheduler, "__init__")
-    def start(init: Original, scheduler: Scheduler, *args: Any, **kwargs: Any) -> None:
-        init(scheduler, *args, **kwargs)
+    @after_init(module.Scheduler)
+    def start(scheduler: Scheduler) -> None:
         if scheduler.connector is None:
             return
 

@@ -20,16 +20,15 @@ from ...scoring.failure import Failure
 from ...scoring.layout import Chunk
 from ...scoring.rows import Rows
 from .. import asks, npy
-from ..hooks import Original, around
+from ..hooks import Original, after_init, around
 from ..seams import Output, Request, RunnerOutput, Scheduler, Step
 from .jobs import Job, asked, job_of, jobs
 from .reuse import reuse_of
 
 
 def patch(module: Any) -> None:
-    @around(module.Scheduler, "__init__")
-    def start(init: Original, scheduler: Any, *args: Any, **kwargs: Any) -> None:
-        init(scheduler, *args, **kwargs)
+    @after_init(module.Scheduler)
+    def start(scheduler: Any) -> None:
         scheduler._scored_steps = {}  # by id, while in flight: the requests, jobs and positions
 
     @around(module.Scheduler, "add_request")

@@ -14,7 +14,7 @@ from ...scoring.accumulator import Piece
 from ...scoring.ask import Ask
 from ...scoring.failure import Failure
 from ...scoring.rows import Rows
-from ..hooks import Original, around, shadowed
+from ..hooks import Original, after_init, around, shadowed
 from ..seams import Request, Scheduler
 from .adapters import adapters_of
 from .cache import Entry, Key, ScoreCache
@@ -26,9 +26,8 @@ _LARGEST_SHARE = 8  # one prompt fills at most an eighth of the cache, so a huge
 
 
 def patch(module: Any) -> None:
-    @around(module.Scheduler, "__init__")
-    def start(init: Original, scheduler: Any, *args: Any, **kwargs: Any) -> None:
-        init(scheduler, *args, **kwargs)
+    @after_init(module.Scheduler)
+    def start(scheduler: Any) -> None:
         manager = scheduler.kv_cache_manager
         # With a connector, a hybrid model's hits take a way that `Reuse` does not cap.
         is_hybrid = len(manager.coordinator.single_type_managers) > 1

@@ -8,14 +8,14 @@ import asyncio
 import functools
 import importlib.metadata
 import weakref
-from collections.abc import Callable
-from contextlib import aclosing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
 from typing import Any
 
 from prometheus_client import Counter, Gauge
 
 from ...scoring.failure import Failure
-from ..hooks import Original, around
+from ..hooks import after_init
 from ..scheduler import status
 from ..seams import Engine
 from . import http
@@ -50,16 +50,24 @@ metrics = functools.cache(_Metrics)
 def patch(module: Any) -> None:
     http.around_scoring(module.AsyncLLM, _count)
 
-    @around(module.AsyncLLM, "__init__")
-    def start(init: Original, engine: Engine, *args: Any, **kwargs: Any) -> None:
-        init(engine, *args, **kwargs)
+    @after_init(module.AsyncLLM)
+    def start(engine: Engine) -> None:
         http.before_scrape[:] = [_Gauges(engine).refresh]
+
+
+@contextmanager
+def counting_refusals() -> Iterator[None]:
+    try:
+        yield
+    except Refused as refusal:
+        metrics().refusals.labels(refusal.cause).inc()
+        raise
 
 
 def _count(prompt: http.Scored, outputs: Callable[[], http.Outputs]) -> http.Outputs:
     async def counted(stream: http.Outputs) -> http.Outputs:
         is_counted = False
-        try:
+        with counting_refusals():  # by admission, once the stream starts
             async with aclosing(stream):
                 async for output in stream:
                     if failure := failure_of(output):
@@ -70,15 +78,9 @@ def _count(prompt: http.Scored, outputs: Callable[[], http.Outputs]) -> http.Out
                         metrics().rows.inc(prompt.rows)
                         metrics().rows_reused.inc(max(0, cached - prompt.ask.start))
                     yield output
-        except Refused as refusal:
-            metrics().refusals.labels(refusal.cause).inc()
-            raise
 
-    try:
+    with counting_refusals():  # by the limit on entries
         return counted(outputs())
-    except Refused as refusal:
-        metrics().refusals.labels(refusal.cause).inc()
-        raise
 
 
 class _Gauges:

@@ -23,7 +23,7 @@ from ..seams import Completions
 from . import schema
 from .admission import Refused
 from .errors import failure_of
-from .metrics import metrics
+from .metrics import counting_refusals
 
 PATH = "/v1/prompt_logprobs"  # vLLM's API key guards everything under /v1
 
@@ -65,16 +65,13 @@ async def _score(body: bytes, raw_request: Request) -> Response:
     """It is cancelled if the connection drops, which aborts the request."""
     state = raw_request.app.state
     engine, config = state.engine_client, state.engine_client.model_config
-    try:
+    with counting_refusals():
         request = await asyncio.to_thread(schema.parse, body, config.get_vocab_size())
         rendered = await _render(state.openai_serving_completion, request)
         if not isinstance(rendered, list):  # vLLM's own answer, as for an unknown model
             return JSONResponse(rendered.model_dump(), rendered.error.code)
         sizes = (len(rendered[0]["prompt_token_ids"]), config.get_vocab_size(), config.max_logprobs)
         ask = await asyncio.to_thread(schema.to_ask, request, *sizes)
-    except Refused as refusal:
-        metrics().refusals.labels(refusal.cause).inc()
-        raise
 
     models = state.openai_serving_models
     adapter = models.lora_requests.get(request.model)

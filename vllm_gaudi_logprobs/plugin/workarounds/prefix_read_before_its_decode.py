@@ -6,14 +6,13 @@ the prefix cache only once the step has been scheduled.
 
 from typing import Any
 
-from ..hooks import Original, around
+from ..hooks import Original, after_init, around
 from ..seams import Request, Scheduler, Step
 
 
 def patch(module: Any) -> None:
-    @around(module.Scheduler, "__init__")
-    def start(init: Original, scheduler: Any, *args: Any, **kwargs: Any) -> None:
-        init(scheduler, *args, **kwargs)
+    @after_init(module.Scheduler)
+    def start(scheduler: Any) -> None:
         scheduler._blocks_to_cache = []
 
         @around(scheduler.kv_cache_manager, "allocate_slots")

@@ -6,13 +6,12 @@ discard that replaced it. vLLM 0.28 has neither, and needs nothing of this.
 
 from typing import Any
 
-from ..hooks import Original, around
+from ..hooks import Original, after_init, around
 
 
 def patch(module: Any) -> None:
-    @around(module.Scheduler, "__init__")
-    def start(init: Original, scheduler: Any, *args: Any, **kwargs: Any) -> None:
-        init(scheduler, *args, **kwargs)
+    @after_init(module.Scheduler)
+    def start(scheduler: Any) -> None:
         # On the instance, so that it comes before the method of vllm-gaudi's subclass.
         around(scheduler, "_update_request_with_output")(_discard)
 
