@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from tests.runner import checkpoints
+from tests.runner import checkpoints, probes
 from tests.runner.checkpoints import SIBLINGS, Llava, picture
 from tests.runner.environment import STOCK
 from tests.runner.events import add, limit_chunks
@@ -77,9 +77,12 @@ def test_eagle_with_batched_prefill(llama, tmp_path):
         assert done.schedule[:2] == [{"r0": (0, 30), "r1": (0, 40)}, {"r0": (30, 3), "r1": (40, 3)}]
         for output in done.values():
             engine.assert_greedy(output, 4)
-    stock = Engine(llama, batched | STOCK, speculative_config=config)
-    with stock, pytest.raises(RuntimeError, match="shape mismatch"):
-        stock.score((prompt_of(30), None), (prompt_of(40), None))
+    leave_out = functools.partial(
+        probes.leave_out_workaround, "batched_prefill_stops_lora_and_eagle"
+    )
+    bare = Engine(llama, batched, leave_out, speculative_config=config)
+    with bare, pytest.raises(RuntimeError, match="shape mismatch"):
+        bare.score((prompt_of(30), None), (prompt_of(40), None))
 
 
 def _add_with_image(req_id, prompt, image, k, llm, done):

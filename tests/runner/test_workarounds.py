@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 import pytest
 
-from tests.runner import probes
+from tests.runner import checkpoints, probes
 from tests.runner.adapters import RANK, make_adapter
 from tests.runner.events import add, limit_chunks, limit_steps, preempt, reset, soil_kv_cache, steps
 from tests.runner.harness import Engine
@@ -18,12 +18,13 @@ from tests.support.models import Checkpoint, prompt_of
 
 CASES = {}
 MERGED = {"VLLM_MERGED_PREFILL": "1"}
+FUSED_ATTENTION = {"VLLM_PROMPT_USE_FUSEDSDPA": "1"}
 SHORT = prompt_of(40)
 
 
-def case(symptom, env=None, **options):
+def case(symptom, env=None, model=None, **options):
     def register(function):
-        CASES[function.__name__] = (function, symptom, env, options)
+        CASES[function.__name__] = (function, symptom, env, model, options)
 
     return register
 
@@ -35,13 +36,29 @@ def merged_prefill_reads_past_context(engine, folder):
     engine.assert_right(done["b"], 1)
 
 
-@case("dispatch_bgmv", MERGED, enable_lora=True, max_lora_rank=RANK)
-def lora_stops_on_batched_prefill(engine, folder):
+@case(
+    "dispatch_bgmv",
+    MERGED,
+    partial(Checkpoint.random, vocab_size=1024),
+    enable_lora=True,
+    max_lora_rank=RANK,
+)
+def batched_prefill_stops_lora_and_eagle(engine, folder):
     lora, merged = make_adapter(engine.checkpoint, folder, 1, ["v_proj", "down_proj"])
     done = engine.play(add("a", SHORT, 1, lora=lora), add("b", SHORT, 1))
     assert len(done.schedule[0]) == 2
     engine.assert_right(done["a"], 1, merged.reference(SHORT))
     engine.assert_right(done["b"], 1)
+
+
+# Only the fused attention can mask a window in a chunk that has context.
+@case("not close", FUSED_ATTENTION, checkpoints.sliding_window)
+def window_too_wide_across_chunks(engine, folder):
+    # The second prompt's chunks start inside a KV block.
+    done = engine.play(add("a", prompt_of(600), 1), add("b", prompt_of(700, 1), 1))
+    assert done.schedule[1] == {"a": (256, 256)} and done.schedule[3]["b"][0] == 168
+    for name in "ab":
+        engine.assert_right(done[name], 1)
 
 
 @case("not close", async_scheduling=False)
@@ -125,13 +142,12 @@ def decode_reads_a_stale_token(engine, folder):
 @pytest.mark.parametrize("is_applied", [True, False], ids=["with", "without"])
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, is_applied, llama, tmp_path):
-    scenario, symptom, env, options = CASES[name]
-    if options.get("enable_lora"):
-        llama = Checkpoint.random(tmp_path / "model", vocab_size=1024)
+    scenario, symptom, env, model, options = CASES[name]
+    checkpoint = model(tmp_path / "model") if model else llama
     if (name, is_applied) == ("reset_with_a_token_in_flight", False) and version("vllm") >= "0.28":
         pytest.skip("vLLM 0.28 discards such a token in another way")
     before = None if is_applied else partial(probes.leave_out_workaround, name)
-    with Engine(llama, env, before, **options) as engine:
+    with Engine(checkpoint, env, before, **options) as engine:
         if is_applied:
             scenario(engine, tmp_path)
             return

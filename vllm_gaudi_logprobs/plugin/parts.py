@@ -69,16 +69,16 @@ _SOUND_BLOCKS = (
 
 _OTHER_WORKAROUNDS = (
     _workaround(
-        "lora_stops_on_batched_prefill",
-        s.WORKER,
-        (s.MergingRunner, s.PrefillContents),
-        "with LoRA and batched or merged prefill, two prompts in a step may stop the engine",
+        "window_too_wide_across_chunks",
+        s.RUNNER,
+        (s.WindowMasker,),
+        "with a sliding window, a prompt of several chunks may get wrong numbers",
     ),
     _workaround(
-        "eagle_stops_on_batched_prefill",
+        "batched_prefill_stops_lora_and_eagle",
         s.WORKER,
-        (s.MergingRunner, s.PrefillContents, s.SamplingRunner),
-        "with Eagle and batched or merged prefill, two prompts in a step may stop the engine",
+        (s.MergingRunner, s.PrefillContents),
+        "with LoRA or Eagle, two prompts in one forward may stop the engine",
     ),
     _workaround(
         "decode_reads_a_stale_token",

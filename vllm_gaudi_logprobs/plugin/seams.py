@@ -172,7 +172,17 @@ class MaskingRunner(Protocol):
 
 @_of(RUNNER, "HPUModelRunner")
 class MergingRunner(Protocol):
+    lora_config: Any
+    speculative_config: Any
+
     def _can_merge_prefill_contents(self, lhs: PrefillContents) -> bool: ...
+
+
+@_of(RUNNER, "HPUAttentionMetadataProcessor")
+class WindowMasker(Protocol):
+    def _set_attn_bias_for_sliding_window(
+        self, attn_metadata: Any, batch_size: int, seq_len: int, window_size: int
+    ) -> Any: ...
 
 
 # Between the scheduler and the workers.

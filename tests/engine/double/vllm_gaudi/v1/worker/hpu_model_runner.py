@@ -178,3 +178,11 @@ class HPUModelRunner:
         for line, rows in zip(padded, lines, strict=True):
             line[: len(rows)] = rows
         return padded
+
+
+class HPUAttentionMetadataProcessor:
+    def process_metadata(self, *args):
+        return self._set_attn_bias_for_sliding_window(*args)
+
+    def _set_attn_bias_for_sliding_window(self, attn_metadata, batch_size, seq_len, window_size):
+        return attn_metadata
