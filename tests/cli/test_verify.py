@@ -174,6 +174,13 @@ def test_what_prevents_a_verdict_is_one_line_and_exit_2(verify, server, statuses
     assert code == 2 and cause in summary["error"]
 
 
+@pytest.mark.parametrize("status", [400, 401, 403, 501])
+def test_a_gateway_may_refuse_the_array_route_in_its_own_way(verify, server, status):
+    server.context, server.statuses = 40, {ARRAYS: status}
+    code, summary = verify("--url", server.url)
+    assert (code, summary["array_route"]) == (0, False)
+
+
 def test_an_unreachable_server(verify):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

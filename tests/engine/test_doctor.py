@@ -73,6 +73,10 @@ def test_it_gives_the_value_that_turns_the_array_route_on(doctor):
     assert others | {"gaudi_logprobs_arrays"} <= set(value.split(","))
     code, _, report = doctor(VLLM_PLUGINS=value)
     assert (code, report["array_route"]["on"], report["warnings"]) == (0, True, [])
+    _, text, report = doctor(VLLM_PLUGINS=value, **{settings.SCORER: "stock"})
+    assert not report["array_route"]["on"] and "/v1/prompt_logprobs is off" in text
+    _, _, report = doctor(VLLM_LORA_RESOLVER_HF_REPO_LIST="some/adapters")
+    assert "lora_hf_hub_resolver" not in report["array_route"]["VLLM_PLUGINS"]
 
 
 def test_a_drifted_workaround_is_a_warning(doctor, double):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .connection import Connection, Refused
-from .errors import CannotRun
+from .errors import CannotRun, note
 
 ARRAY_ROUTE, COMPLETIONS = "/v1/prompt_logprobs", "/v1/completions"
 
@@ -55,9 +55,11 @@ class Server:
         try:
             self.arrays([1, 1], 0)
         except Refused as error:
-            if error.status in (404, 405):
-                return False
-            raise
+            if error.status not in (400, 401, 403, 404, 405, 501):
+                raise
+            if error.status not in (404, 405):  # a gateway's answer; /v1/models took the key
+                note(f"{self.url}{ARRAY_ROUTE} gave HTTP {error.status}, so it is taken to be off")
+            return False
         return True
 
     def plugin(self) -> Plugin | None:

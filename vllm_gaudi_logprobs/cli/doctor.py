@@ -5,13 +5,13 @@ import importlib.util
 import json
 import os
 import shlex
-import sys
 from collections.abc import Iterator
 from dataclasses import astuple
 from typing import Any
 
 from .. import settings
 from ..plugin import drift, parts
+from .errors import print_if_possible
 
 _DISTRIBUTIONS = ("vllm-gaudi-logprobs", "vllm", "vllm-gaudi", "torch", "habana-torch-plugin")
 _MODULES = {
@@ -31,10 +31,8 @@ def run(as_json: bool) -> int:
         report["problems"].append(f"The installation cannot be read ({error!r}). Reinstall it.")
     code = 1 if report["problems"] else 2 if report["drift"] else 0
     report = {"active": code == 0, **report}
-    try:
-        print(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)), flush=True)
-    except BrokenPipeError:  # as with `| head`; Python would flush once more at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    text = json.dumps(report, indent=2) if as_json else "\n".join(_lines(report))
+    print_if_possible(f"{text}\n")
     return code
 
 
@@ -54,11 +52,12 @@ def _examine(report: dict[str, Any]) -> None:
     missing = [name for module, name in _MODULES.items() if not importlib.util.find_spec(module)]
     problems += [f"{name} is not installed in this Python. Follow {_GUIDE}." for name in missing]
     _examine_entry_points(report)
-    if not missing:
-        off = drift.survey()
-        report["drift"] = off.pop(parts.CORE, [])
-        if not report["drift"]:
-            report["warnings"] += [drift.describe(part, reasons) for part, reasons in off.items()]
+    off = {} if missing else drift.survey()
+    report["drift"] = off.pop(parts.CORE, [])
+    if not report["drift"]:
+        report["warnings"] += [drift.describe(part, reasons) for part, reasons in off.items()]
+    if report["array_route"] and (problems or report["drift"] or parts.ARRAYS in off):
+        report["array_route"]["on"] = False
 
 
 def _examine_entry_points(report: dict[str, Any]) -> None:
@@ -91,6 +90,8 @@ def _examine_entry_points(report: dict[str, Any]) -> None:
 
     # Unset, the variable allows every plugin but those that add routes.
     allowed = [point.name for point in points if point.group != "vllm.endpoint_plugins"]
+    if os.environ.get("VLLM_LORA_RESOLVER_HF_REPO_LIST"):  # naming this one allows its downloads
+        allowed = [name for name in allowed if name != "lora_hf_hub_resolver"]
     if (listed := os.environ.get("VLLM_PLUGINS")) is not None:
         chosen = listed.split(",")  # vLLM keeps any spaces
         remedy = "Add that with no spaces, or unset it"
@@ -130,9 +131,11 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"- Warning: {warning}."
     route = report["array_route"]
     if route is None:
-        yield "\nPOST /v1/prompt_logprobs is off. It needs vLLM 0.26 or later."
+        yield "\nPOST /v1/prompt_logprobs is off. It needs vLLM 0.26 or later, and the plugin."
     elif route["on"]:
         yield "\nVLLM_PLUGINS turns POST /v1/prompt_logprobs on."
+    elif parts.ARRAYS_ENTRY_POINT in os.environ.get("VLLM_PLUGINS", "").split(","):
+        yield "\nPOST /v1/prompt_logprobs is off for the reasons above."
     else:
         yield "\nPOST /v1/prompt_logprobs is off. To turn it on and keep every other plugin:"
         yield f"export VLLM_PLUGINS={shlex.quote(route['VLLM_PLUGINS'])}"

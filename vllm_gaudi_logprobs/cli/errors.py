@@ -1,6 +1,7 @@
 """How a command says that it could not finish."""
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,9 +30,16 @@ def describe(error: Exception) -> str:
 def fail(error: Exception, as_json: bool) -> int:
     message = describe(error)
     note(f"error: {message}")
-    if as_json:
-        print(json.dumps({"ok": False, "error": message}))
+    print_if_possible(json.dumps({"ok": False, "error": message}) + "\n" if as_json else "")
     return 2
+
+
+def print_if_possible(text: str) -> None:
+    """The exit code must stand when standard output is a closed pipe or a full disk."""
+    try:
+        print(text, end="", flush=True)
+    except OSError:  # Python would flush once more at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextmanager

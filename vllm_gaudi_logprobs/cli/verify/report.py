@@ -42,8 +42,10 @@ def show(summary: dict[str, Any], as_json: bool) -> None:
         print(json.dumps(summary, indent=2))
         return
     print(f"model           {summary['model']} on {summary['target']}")
-    print(f"plugin          {_plugin(summary['plugin'])}")
-    if summary["array_route"] is not None:
+    if summary["array_route"] is None:  # no server was asked
+        print(f"scorer          {summary['plugin']['scorer']}")
+    else:
+        print(f"plugin          {_plugin(summary['plugin'])}")
         print(f"array route     {'checked' if summary['array_route'] else 'off'}")
     print(f"reference       {summary['reference']}")
     print(f"tokens          {summary['tokens']}")
@@ -63,7 +65,7 @@ def show(summary: dict[str, Any], as_json: bool) -> None:
         verdict = f"PASS: {total} of {total} agree with"
     else:
         verdict = f"FAIL: the plugin is not active, although {total} of {total} agree with"
-    print(f"{verdict} the reference (tolerance {summary['tolerance']} nats)")
+    print(f"{verdict} the reference (tolerance {summary['tolerance']} nats on average)")
 
 
 def plot(cases: Sequence[Case], tolerance: float, path: Path) -> None:
