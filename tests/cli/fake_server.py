@@ -43,6 +43,10 @@ class FakeServer(ThreadingHTTPServer):
     def handle_error(self, request, address):
         """A client that gives up leaves broken pipes."""
 
+    def add_token(self, text):
+        with self.lock:  # a run that was refused may still have requests under way
+            self.tokenizer.add_tokens(text)
+
     def answer(self, path, body):
         if path == "/metrics":
             counter = f'gaudi_logprobs_rows_reused_total{{engine="0"}} {self.rows_reused}.0\n'

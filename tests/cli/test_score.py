@@ -1,7 +1,9 @@
 """`score`'s figures, wherever it runs, and what it does when a server fails."""
 
 import math
+import os
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -187,3 +189,14 @@ def test_a_terminal_gets_a_progress_bar(server, corpus, capsys, monkeypatch):
     assert "0%|" in output.err
     for line in ("5 scored, 4 skipped", "log-likelihood   -", " +/- ", "bits per byte"):
         assert line in output.out
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_report_that_cannot_be_written_is_exit_2(server, corpus, flags, unbuffered):
+    command = [sys.executable, "-m", "vllm_gaudi_logprobs", "score", corpus, "--url", server.url]
+    with open("/dev/full", "w") as full:
+        env = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+        run = subprocess.run([*command, *flags], env=env, stdout=full, stderr=subprocess.PIPE)
+    (line,) = run.stderr.decode().splitlines()
+    assert run.returncode == 2 and "No space left" in line

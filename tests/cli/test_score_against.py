@@ -58,7 +58,8 @@ def test_the_figures_are_those_of_transformers(
 
 
 def test_a_model_is_at_no_distance_from_itself(score, server, corpus, saved):
-    summary = score(corpus, "--url", server.url, "--against", saved, "--plot", saved / "kl.svg")
+    plot = saved.with_name("kl.svg")
+    summary = score(corpus, "--url", server.url, "--against", saved, "--plot", plot)
     assert (summary["kl"], summary["top1_agreement"], summary["perplexity_ratio"]) == (0, 1, 1)
 
 
@@ -140,9 +141,9 @@ def test_what_cannot_be_compared_is_refused(score, refusal, other, corpus, saved
     other.statuses, other.context = {}, 300
     assert "save the reference with --window 299" in refusal(*flags, saved)
     other.context = 700
-    other.tokenizer.add_tokens("Grüße")  # only a document shows this one
+    other.add_token("Grüße")  # only a document shows this one
     assert "(id 'doc-5'): its saved tokens are others" in refusal(*flags, saved)
-    other.tokenizer.add_tokens("GUESS")
+    other.add_token("GUESS")
     assert "made with another tokenizer" in refusal(*flags, saved)
     corpus.write_text(corpus.read_text().replace('"ab"', '"ba"'))
     assert "made with another corpus" in refusal(*flags, saved)
@@ -162,3 +163,31 @@ def test_the_readable_report_escapes_documents(score, server, other, tmp_path, c
     output = capsys.readouterr().out
     assert r"\x1b[2J: red\x1b[31m\nnext\u202e" in output and "\x1b" not in output
     assert "a lower bound: the saved ids cover" in output and "FAIL: the mean KL is above" in output
+
+
+def test_a_gate_does_not_pass_on_an_earlier_runs_figures(score, refusal, server, corpus, saved):
+    flags = (corpus, "--url", server.url, "--against", saved, "--output", saved.with_name("out"))
+    score(*flags, "--max-kl", 1e-3)
+    server.spoil_scores = lambda scores: scores - 0.1
+    assert "--max-kl would judge an earlier run" in refusal(*flags, "--max-kl", 1e-3)
+
+
+def test_two_references_from_one_url_and_name_are_told_apart(score, refusal, server, corpus, saved):
+    flags, second = (corpus, "--url", server.url), saved.with_name("second")
+    score(*flags, "--against", saved, "--output", saved.with_name("out"))
+    server.spoil_scores = lambda scores: scores - 0.1
+    score(*flags, "--output", second, "--window", 400, "--stride", 300)
+    error = refusal(*flags, "--against", second, "--output", saved.with_name("out"))
+    assert "another --against" in error
+
+
+def test_a_local_reference_fits_a_server_of_the_same_context(score, llama, server, tmp_path):
+    (path := tmp_path / "a.txt").write_text("some words")
+    server.context = llama.model.config.max_position_embeddings
+    score(path, "--model", llama.path, "--output", tmp_path / "local")
+    assert score(path, "--url", server.url, "--against", tmp_path / "local")["kl"] < 1e-5
+
+
+def test_a_plot_may_not_spoil_a_folder(refusal, server, corpus, saved):
+    flags = (corpus, "--url", server.url, "--against", saved, "--plot", saved / "kl.png")
+    assert "outside" in refusal(*flags) and not (saved / "kl.png").exists()

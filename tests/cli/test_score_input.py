@@ -112,3 +112,11 @@ def test_a_file_that_changes_during_the_run(corpus):
     corpus.write_text('{"text": "other"}')
     with pytest.raises(CannotRun, match="changed during the run"):
         next(iter(checked))
+
+
+def test_files_of_one_name_give_different_ids(tmp_path):
+    for name in ("en/train.jsonl", "de/train.jsonl", "de/test.jsonl"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text('{"text": "abc"}')
+    found = Corpus(files.find([tmp_path / "en", tmp_path / "de"], []), "text")
+    assert [d.id for d in found] == ["en/train.jsonl:1", "de/test.jsonl:1", "de/train.jsonl:1"]

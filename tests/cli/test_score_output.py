@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pandas as pd
@@ -14,7 +15,7 @@ import torch
 
 from tests.cli import oracle
 from tests.cli.fake_server import ARRAYS, FakeServer
-from vllm_gaudi_logprobs.cli.score import folder
+from vllm_gaudi_logprobs.cli.score import folder, models
 
 VERSION_1 = Path(__file__).with_name("version-1")
 
@@ -40,8 +41,8 @@ def contents(path):
 
 
 def lengths_asked(server):
-    """After the two that look for the route, and that score a saved window again."""
-    return [len(body["prompt"]) for path, body in server.requests if path == ARRAYS][2:]
+    """After the one that looks for the route, and the two that score saved windows again."""
+    return [len(body["prompt"]) for path, body in server.requests if path == ARRAYS][3:]
 
 
 @pytest.mark.parametrize("where", ["arrays", "completions", "here"])
@@ -124,12 +125,47 @@ main(["score", *sys.argv[1:]])
 """
 
 
+ONE_AT_A_TIME = """
+import sys
+from vllm_gaudi_logprobs.cli import main
+from vllm_gaudi_logprobs.cli.score import models
+models._Served.concurrency = 1
+main(["score", *sys.argv[1:]])
+"""
+
+
 def test_a_killed_run_resumes(score, job, out, tmp_path):
     whole = score(*job[:-1], tmp_path / "whole")
     killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, *job])
     assert killed.returncode == -9 and len(contents(out)) == 3
     assert list(pd.read_parquet(out)["id"]) == ["doc-0", "doc-2"]
     assert score(*job) == whole and contents(out) == contents(tmp_path / "whole")
+
+
+def test_a_terminated_run_saves_what_is_finished(server, corpus, out):
+    asked, released = threading.Event(), threading.Event()
+
+    def hang_on_the_third_document(body):
+        if len(body["prompt"]) == 15:
+            asked.set()
+            released.wait(60)
+        return 200
+
+    server.statuses = {ARRAYS: hang_on_the_third_document}
+    flags = [corpus, "--url", server.url, "--output", out]
+    with subprocess.Popen([sys.executable, "-c", ONE_AT_A_TIME, *flags]) as run:
+        assert asked.wait(60)
+        run.terminate()
+    released.set()
+    assert (run.returncode, [row["id"] for row in rows(out)]) == (143, ["doc-0", "doc-2"])
+
+
+def test_a_due_part_does_not_wait_for_the_next_document(score, server, job, out, monkeypatch):
+    monkeypatch.setattr(models._Served, "concurrency", 1)
+    seen = {}
+    server.statuses = {ARRAYS: lambda b: seen.update({len(b["prompt"]): len(contents(out))}) or 200}
+    score(*job)
+    assert seen[15] == 2  # parts on disk when the third document is asked for
 
 
 def test_a_run_that_stopped_among_its_last_skipped_documents_finishes(score, job, out, monkeypatch):
@@ -151,7 +187,7 @@ def edit(old, new):
         (edit('"ab"', '"ba"'), [], "made with another corpus"),
         (edit("doc-", "page-"), [], "another set of document ids"),
         (lambda _, server: setattr(server, "name", "big"), [], "model 'tiny', not 'big'"),
-        (lambda _, server: server.tokenizer.add_tokens("GUESS"), [], "another tokenizer"),
+        (lambda _, server: server.add_token("GUESS"), [], "another tokenizer"),
         (lambda _, server: server.statuses.update({ARRAYS: 404}), [], f"route '{ARRAYS}'"),
         (lambda *_: None, ["--window", 100], "window 699, not 100"),
         (lambda *_: None, ["--stride", 100], "stride 698, not 100"),
@@ -179,9 +215,16 @@ def test_other_weights_under_the_same_name_do_not_resume(score, refusal, server,
     assert "does not repeat" in refusal(*job)
 
 
+def test_a_short_first_document_does_not_vouch_for_the_weights(score, refusal, server, job, corpus):
+    corpus.write_text('{"text": "No"}\n' + corpus.read_text())
+    score(*job)
+    server.spoil_scores = lambda scores: scores - float(len(scores) > 1)
+    assert "does not repeat" in refusal(*job)
+
+
 def test_a_folder_of_other_files_is_left_alone(refusal, job, corpus, out):
     out.mkdir()
-    (out / "notes.txt").write_text("mine")
+    (out / "part-00000-spark.parquet").write_text("mine")
     assert "holds other files" in refusal(*job)
     pd.DataFrame({"a": [1]}).to_parquet(out / "part-000000.parquet")
     assert "was not written by `score`" in refusal(*job)

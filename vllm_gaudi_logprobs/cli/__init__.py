@@ -36,10 +36,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return doctor.run(options.json)
     try:
         if options.command == "verify":
-            return verify.run(options)
-        with needs_extra("score"):
-            from . import score
-        return score.run(options)
+            code = verify.run(options)
+        else:
+            with needs_extra("score"):
+                from . import score
+            code = score.run(options)
+        sys.stdout.flush()  # a report that cannot be written is no result
+        return code
     except Exception as error:  # exit 1, Python's own code for these, would mean wrong numbers
         return fail(error, options.json)
     except KeyboardInterrupt:
@@ -74,7 +77,7 @@ def _score_options(parser: argparse.ArgumentParser) -> None:
     option("--url", help=f"score on this running server; {_URL}")
     option("--model", help="the checkpoint to run here, or with --url the served model's name")
     option("--field", default="text", help="where a JSON or Parquet row has its text")
-    option("--window", type=_at_least(2), metavar="N", help="default: the model's context")
+    option("--window", type=_at_least(2), metavar="N", help="default: the context less one")
     option("--stride", type=_at_least(1), metavar="N", help="default: one less than the window")
     option("--output", type=Path, metavar="DIR", help="save the scores; a second run resumes")
     option("--top", type=_at_least(0), metavar="K", help="best tokens to save (default: 20)")

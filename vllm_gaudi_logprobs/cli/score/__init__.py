@@ -1,8 +1,10 @@
 """`score`: a corpus's perplexity, its scores on disk, and another model's distance from them."""
 
+import signal
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from tqdm import tqdm
@@ -28,9 +30,14 @@ def run(options: Namespace) -> int:
     saved = reference.origin if reference else None
     likelihood, comparison = Likelihood(), Comparison()
 
-    with claimed(options.output) if options.output else nullcontext() as output:
+    with _orderly_exit(), claimed(options.output) if options.output else nullcontext() as output:
+        if output and output.is_finished and options.max_kl:
+            raise CannotRun(
+                f"{output.path} is finished, so --max-kl would judge an earlier run; "
+                "give a new folder, or none"
+            )
         model = _model(options, plan.wanted(options, saved))
-        origin = plan.origin(options, corpus, model, saved)
+        origin = plan.origin(options, corpus, model, reference)
         if reference:
             reference.require(tokenizer=origin.tokenizer)
         if output:
@@ -52,6 +59,16 @@ def run(options: Namespace) -> int:
         report.plot(comparison.counts, summary, options.plot)
     report.show(summary, options.max_kl, options.json)
     return 0 if summary["ok"] else 1
+
+
+@contextmanager
+def _orderly_exit() -> Iterator[None]:
+    """Job schedulers stop a run with SIGTERM. As an exception, it lets the writer save its rows."""
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _model(options: Namespace, wanted: models.Wanted) -> models.Model:

@@ -61,6 +61,9 @@ def find(inputs: Sequence[Path], ignored: Sequence[Path]) -> list[File]:
         if file.path.resolve() in seen:
             raise CannotRun(f"{file.path} is given twice, so it would count twice")
         seen.add(file.path.resolve())
+    if len({file.name for file in found}) < len(found):  # as with en/train.txt and de/train.txt
+        root = os.path.commonpath([os.path.abspath(file.path) for file in found])
+        return [File(file.path, os.path.relpath(file.path, root)) for file in found]
     return found
 
 

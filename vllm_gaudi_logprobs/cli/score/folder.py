@@ -1,10 +1,12 @@
 """A folder of saved scores: numbered parts, which together hold the documents in order."""
 
 import fcntl
+import hashlib
 import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 
 from ..errors import CannotRun
@@ -13,7 +15,7 @@ from .parts import Footer, Origin
 from .scores import Scored
 
 _PART_NUMBERS = 2_000_000  # held in memory until they are written: 8 MB
-_PART_SECONDS = 60  # a killed run loses no more work than this
+_PART_SECONDS = 60  # a killed run loses this much work at most, and the documents under way
 _ROW_OVERHEAD = 400  # what a row's Python objects weigh, in numbers
 _NAMES = {"texts_sha256": "corpus", "ids_sha256": "set of document ids"}
 _NAMES |= {"tokenizer": "tokenizer", "against": "--against"}
@@ -24,7 +26,7 @@ class Folder:
         self.path = path
         self.origin: Origin | None = None
         self.is_finished = False
-        self.count = len(list(path.glob("part-*.parquet")))
+        self.count = len(list(path.glob(f"part-{'[0-9]' * 6}.parquet")))
         for part in map(self.part, range(self.count)):
             if not part.exists():
                 raise CannotRun(f"{part} is missing; put it back, or remove the later parts")
@@ -44,6 +46,12 @@ class Folder:
                     raise CannotRun(f"{part} repeats a document of the parts before it")
                 index = row.index
                 yield row
+
+    def identity(self) -> dict[str, object]:
+        """Two sets of weights behind one URL and name have the same origin, but other scores."""
+        assert self.origin
+        digest = hashlib.sha256(self.part(0).read_bytes()).hexdigest()
+        return asdict(self.origin) | {"first_part_sha256": digest}
 
     def require(self, **wanted: object) -> None:
         """Refuses a folder whose origin differs in one of these fields."""
@@ -68,7 +76,7 @@ class Writer:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         folder = self._folder
         if error is None and folder.count and not self._rows:
-            # Only skipped documents were left, so the part that is there proves to be the last.
+            # No row is left, so the part that is there proves to be the last, and must say so.
             folder.count -= 1
             self._rows = list(parts.read_rows(folder.part(folder.count)))
         self._flush(is_last=error is None)
@@ -77,11 +85,10 @@ class Writer:
             raise CannotRun(f"{error}; {kept}") from error
 
     def add(self, row: Scored) -> None:
-        # A full part waits for the next row, so that the last part is never empty.
-        if self._numbers >= _PART_NUMBERS or time.monotonic() > self._since + _PART_SECONDS:
-            self._flush(is_last=False)
         self._rows.append(row)
         self._numbers += len(row.token_ids) * (4 + 2 * self._origin.top) + _ROW_OVERHEAD
+        if self._numbers >= _PART_NUMBERS or time.monotonic() > self._since + _PART_SECONDS:
+            self._flush(is_last=False)
 
     def _flush(self, is_last: bool) -> None:
         rows, self._rows = self._rows, []

@@ -23,6 +23,8 @@ class Here:
         self.name = self.checkpoint = name
         self.route = "hpu" if self._model.move_to_hpu_if_any() else "cpu"
         self.longest_prompt = self._model.context
+        # A server needs room for a sampled token, and must be able to take a saved window.
+        self.default_window = self.longest_prompt and self.longest_prompt - 1
         extras = wanted.entropy or wanted.m > 0
         self._scorer = LocalScorer(self._model, max(wanted.k, wanted.m), extras)
 

@@ -33,6 +33,7 @@ class Model(Protocol):
     url: str | None
     route: str
     longest_prompt: int | None
+    default_window: int | None
     concurrency: int
 
     def tokenize(self, text: str) -> list[int]: ...
@@ -65,7 +66,7 @@ class _Served:
         self._server, self._wanted = server, wanted
         self.name, self.checkpoint = server.model, server.checkpoint
         self.url: str | None = server.url
-        self.longest_prompt = server.longest_prompt
+        self.longest_prompt = self.default_window = server.longest_prompt
 
     def tokenize(self, text: str) -> list[int]:
         return self._server.tokenize(text)

@@ -1,7 +1,6 @@
 """Settles a run's settings from the options, the model and the scores to compare with."""
 
 from argparse import Namespace
-from dataclasses import asdict
 
 from ..errors import CannotRun
 from .corpus import Corpus
@@ -23,6 +22,9 @@ def check_options(options: Namespace) -> None:
         raise CannotRun("--top needs --output")
     if options.output and options.against and options.output.resolve() == options.against.resolve():
         raise CannotRun("--output and --against name the same folder")
+    for folder in filter(None, (options.output, options.against)):
+        if options.plot and options.plot.resolve().is_relative_to(folder.resolve()):
+            raise CannotRun(f"put the plot outside {folder}, or pandas could no longer open that")
 
 
 def reference(options: Namespace, corpus: Corpus) -> Folder:
@@ -44,9 +46,9 @@ def wanted(options: Namespace, saved: Origin | None) -> Wanted:
     return Wanted(max(_top(options), 1), saved.top if saved else 0, bool(options.output))
 
 
-def origin(options: Namespace, corpus: Corpus, model: Model, saved: Origin | None) -> Origin:
-    room = model.longest_prompt
-    window = saved.window if saved else options.window or room
+def origin(options: Namespace, corpus: Corpus, model: Model, reference: Folder | None) -> Origin:
+    room, saved = model.longest_prompt, reference.origin if reference else None
+    window = saved.window if saved else options.window or model.default_window
     if not window:
         raise CannotRun(f"the context of {model.name} is unknown; give --window")
     if room and window > room:
@@ -70,7 +72,7 @@ def origin(options: Namespace, corpus: Corpus, model: Model, saved: Origin | Non
         window=window,
         stride=stride,
         top=_top(options),
-        against=asdict(saved) if saved else None,
+        against=reference.identity() if reference else None,
     )
 
 

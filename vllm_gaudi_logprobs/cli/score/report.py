@@ -61,7 +61,9 @@ def plot(counts: Array, summary: dict[str, Any], path: Path) -> None:
             if 0 < value < math.inf:
                 axes.axvline(value, color="black", linestyle=style, label=f"{name}: {value:.3g}")
         axes.set(xscale="log", xlim=(edges[used[0]] / 2, edges[used[-1] + 1] * 2), ylabel="tokens")
-        axes.set_xlabel("KL from the reference at a token (nats, a lower bound)")
+        axes.set_xlabel(
+            "KL from the reference at a token (nats, a lower bound; 1e-8 stands for less too)"
+        )
 
 
 def _finite(value: Any) -> Any:

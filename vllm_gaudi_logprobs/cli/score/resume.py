@@ -8,22 +8,32 @@ from .models import Model
 from .parts import Origin
 
 # A name does not identify the weights: on Gaudi, FP8 is often served from the bf16 checkpoint.
-# So one saved window is scored again. These limit its mean error, in nats. The first must allow
-# for bf16 noise, or a run could not resume. The second errs toward refusing.
+# So the first saved tokens are scored again. These limit their mean error, in nats. The first must
+# allow for bf16 noise, or a run could not resume. The second errs toward refusing.
 _AT_THE_SAME_URL, _AT_ANOTHER_URL = 0.25, 0.005
+_TOKENS_TO_REPEAT = 256
 
 
 def check(folder: Folder, origin: Origin, model: Model) -> None:
     if not (saved := folder.origin):
         return
     folder.require(**(asdict(origin) | {"url": saved.url}))
-    row = next(folder.rows())
-    scores, _ = model.score(row.token_ids[: origin.window].tolist(), 0, None)
-    error = abs(scores.logprobs - row.scores.logprobs[: origin.window - 1]).mean()
+    error = _mean_error(folder, origin.window, model)
     if not error <= (_AT_THE_SAME_URL if origin.url == saved.url else _AT_ANOTHER_URL):
         raise CannotRun(
             f"{folder.path} holds scores from {saved.url or saved.model} that this model does not "
             f"repeat (off by {error:.2g} nats a token); give a new folder"
         )
-    state = "is finished, so the figures are its own" if folder.is_finished else "is resumed"
+    state = "is already finished; showing its saved figures" if folder.is_finished else "is resumed"
     note(f"the run in {folder.path} {state}")
+
+
+def _mean_error(folder: Folder, window: int, model: Model) -> float:
+    total, tokens = 0.0, 0
+    for row in folder.rows():
+        scores, _ = model.score(row.token_ids[:window].tolist(), 0, None)
+        total += float(abs(scores.logprobs - row.scores.logprobs[: window - 1]).sum())
+        tokens += len(scores.logprobs)
+        if tokens >= _TOKENS_TO_REPEAT:
+            break
+    return total / tokens
