@@ -173,7 +173,8 @@ def test_the_least_recently_used_goes_first_and_a_huge_k_flushes_little(new_loop
     cache.max_bytes = 10 * cache.nbytes
     for prompt in [*prompts[1:10], prompts[0], *prompts[10:]]:
         reused(loop, prompt, 1)
-    reused(loop, prompt_of(100), 1000)
+    for k in (20, 1000):  # a block of the first would fit in the cache, but not in its share
+        reused(loop, prompt_of(100), k)
     assert cache.nbytes == cache.max_bytes
     assert [reused(loop, prompts[n], 1) for n in (0, 3, 11, 1)] == [16, 16, 16, 0]
 

@@ -97,6 +97,7 @@ def test_chosen_ids_reach_the_engine_in_any_form(ids):
         ("prompt_logprob_start", -1, "greater than or equal to 0"),
         ("entropy", "yes", "boolean"),
         ("cache_salt", "", "at least 1 character"),
+        pytest.param("cache_salt", "s" * 1025, "at most 1024 characters", id="long salt"),
         ("priority", 2**63, "less than"),
         (IDS, [[1], [2]], r"must be \[3, m\], not \[2, 1\]"),
         (IDS, [1, 2, 3], "array"),

@@ -5,8 +5,6 @@ import inspect
 import runpy
 import sys
 
-import numpy as np
-
 from tests.runner.environment import ROOT, examples
 from tests.runner.events import play
 from tests.support.recorder import Recorder
@@ -154,9 +152,7 @@ def _set(target, **attributes):
 
 
 def follow_the_offline_recipe(llm, token_ids):
-    from vllm import SamplingParams
-
-    names = {"llm": llm, "token_ids": token_ids, "np": np, "SamplingParams": SamplingParams}
+    names = {"llm": llm, "token_ids": token_ids}
     exec(examples("arrays.md")[1], names)
     return names["ids"], names["scores"]
 

@@ -26,7 +26,9 @@ class PromptLogprobsRequest(BaseModel):
         None, description="[N - 1 - s, m] integer ids, as nested lists or base64 .npy; -1 pads"
     )
     entropy: bool = Field(False, description="whether to return each row's entropy")
-    cache_salt: str | None = Field(None, min_length=1, description="as in /v1/completions")
+    cache_salt: str | None = Field(
+        None, min_length=1, max_length=1024, description="as in /v1/completions"
+    )
     priority: int = Field(0, ge=-(2**63), lt=2**63, description="as in /v1/completions")
     add_special_tokens: bool = Field(True, description="as in /v1/completions")
 
