@@ -37,8 +37,6 @@ def environment(**changes):
     if not ON_A_CARD:
         paths.append(str(ROOT / "tests" / "standin"))
         variables |= {"VLLM_BUILD": "1.23.0.0", "VLLM_PROMPT_USE_FUSEDSDPA": "0"}
-        # A card takes tensors from a pool. Without huge pages, a CPU pays page faults for each.
-        variables["THP_MEM_ALLOC_ENABLE"] = "1"
     inherited = {name: value for name, value in os.environ.items() if name != "VLLM_PLUGINS"}
     paths += filter(None, [inherited.get("PYTHONPATH")])
     return inherited | variables | {"PYTHONPATH": os.pathsep.join(paths)} | changes
