@@ -130,13 +130,17 @@ def extra_tokens_after_preemption(engine, folder):
 
 @case("a wrong token|sampled logprob is off", async_scheduling=True)
 def decode_reads_a_stale_token(engine, folder):
-    # Each resumes from its one cached block with one token left, "b" only after "a" has ended.
-    pair = [add(name, prompt_of(128, name), 1, max_tokens=4, logprobs=0) for name in "ab"]
-    done = engine.play(*pair, steps(1), preempt(), limit_steps(1))
-    assert {"b": (128, 1)} in done.schedule
-    for name in "ab":
-        engine.assert_right(done[name], 1)
-        engine.assert_greedy(done[name], 4)
+    # With one token a step, "b" decodes again only after "a" has ended. First it just misses
+    # steps. Then it resumes from its one cached block with one token left, which takes one step
+    # more where vLLM drops a token in flight.
+    for seed, events in enumerate(([steps(2)], [steps(1), preempt()], [steps(2), preempt()])):
+        prompts = {name: prompt_of(128, f"{name}{seed}") for name in "ab"}
+        pair = [add(name, prompts[name], 1, max_tokens=4, logprobs=0) for name in "ab"]
+        done = engine.play(limit_steps(256), *pair, *events, limit_steps(1))
+        assert {"b": (129, 1)} in done.schedule
+        for name in "ab":
+            engine.assert_right(done[name], 1)
+            engine.assert_greedy(done[name], 4)
 
 
 @pytest.mark.parametrize("is_applied", [True, False], ids=["with", "without"])
