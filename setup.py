@@ -1,12 +1,15 @@
+import runpy
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
+HERE = Path(__file__).parent
+
 setup(
     name="vllm-gaudi-logprobs",
-    version="0.1.0",
+    version=runpy.run_path(str(HERE / "vllm_gaudi_logprobs/__init__.py"))["__version__"],
     description="Correct prompt logprobs in bounded memory for vLLM on Intel Gaudi",
-    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     python_requires=">=3.10",
@@ -17,7 +20,7 @@ setup(
     install_requires=[],
     extras_require={
         "score": ["matplotlib", "numpy", "pyarrow>=15", "tqdm"],
-        "verify": ["matplotlib", "numpy", "torch", "transformers>=4.56"],
+        "verify": ["accelerate", "matplotlib", "numpy", "torch", "tqdm", "transformers>=4.56"],
     },
     entry_points={
         "vllm.general_plugins": ["gaudi_logprobs = vllm_gaudi_logprobs:register"],

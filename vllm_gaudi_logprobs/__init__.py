@@ -1,5 +1,6 @@
 """Correct prompt logprobs in bounded memory for vLLM on Intel Gaudi."""
 
+__version__ = "0.2.0"
 __all__ = ["register"]
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from .. import __version__
 from . import doctor, verify
 from .errors import fail, needs_extra, note
 
@@ -17,6 +18,7 @@ _URL = "its API key is read from VLLM_API_KEY"
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="vllm-gaudi-logprobs", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, about: str) -> argparse.ArgumentParser:
@@ -25,7 +27,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return added
 
     about = "Say whether `vllm serve` would use the plugin. Exit 0: yes; 1: no; 2: seams drifted."
-    command("doctor", about)
+    command("doctor", about).add_argument(
+        "--verbose", action="store_true", help="list each patched attribute with its purpose"
+    )
     about = "Compare prompt logprobs with a reference. Exit 0: agree; 1: differ; 2: could not run."
     _verify_options(command("verify", about))
     about = "Score a corpus. Exit 0: done; 1: above --max-kl; 2: could not finish."
@@ -35,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # paths and names may be in any script
         sys.stdout.reconfigure(errors="backslashreplace")
     if options.command == "doctor":
-        return doctor.run(options.json)
+        return doctor.run(options.json, options.verbose)
     try:
         if options.command == "verify":
             code = verify.run(options)
@@ -63,6 +67,12 @@ def _verify_options(parser: argparse.ArgumentParser) -> None:
         help="compare with this server, not with transformers; its key is in REFERENCE_API_KEY",
     )
     option("--reference-model", metavar="MODEL", help="where the reference's model is not found")
+    option(
+        "--reference-memory",
+        type=_positive,
+        metavar="GIB",
+        help="the most memory for the reference's weights (default: half of what is available)",
+    )
     option(
         "--tolerance",
         type=_positive,

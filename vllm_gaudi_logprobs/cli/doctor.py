@@ -27,7 +27,7 @@ _RUST = (
 )
 
 
-def run(as_json: bool) -> int:
+def run(as_json: bool, is_verbose: bool) -> int:
     report: dict[str, Any] = {"versions": {}, "mode": None, "settings": None}
     report |= {"problems": [], "drift": [], "warnings": [], "array_route": None, "workarounds": []}
     try:
