@@ -1,7 +1,6 @@
 """What the commands ask of a vLLM server. It needs only the standard library."""
 
 import json
-import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any
 
 from .connection import Connection, HttpFailure
 from .errors import CannotRun, note
-from .faults import known_faults
+from .metrics import Sample, samples
 
 ARRAY_ROUTE, COMPLETIONS = "/v1/prompt_logprobs", "/v1/completions"
 TOKEN_ROUTE = "/inference/v1/generate"
@@ -108,31 +107,38 @@ class Server:
         if self.is_rust:
             return None
         page = self._metrics()
-        active = re.findall(r'^gaudi_logprobs_active\{.*scorer="(\w+)".*\} 1\b', page, re.M)
-        if not active and not re.search(r"^vllm:", page, re.M):
+        active = [sample for sample in _named(page, "active") if sample.value]
+        if not active and not any(sample.name.startswith("vllm:") for sample in page):
             return None
-        reused = re.findall(r"^gaudi_logprobs_rows_reused_total(?:\{.*\})? (\S+)", page, re.M)
-        scorer = ",".join(sorted(set(active))) or None  # engines may differ
-        return Plugin(bool(active), scorer, int(sum(map(float, reused))))
+        scorers = {sample.labels.get("scorer", "") for sample in active}  # engines may differ
+        reused = sum(sample.value for sample in _named(page, "rows_reused_total"))
+        return Plugin(bool(active), ",".join(sorted(scorers)) or None, int(reused))
 
     def known_faults(self) -> list[dict[str, str]]:
-        """Empty too if /metrics is unreadable."""
-        return known_faults(self._metrics())
+        """Each fault once, however many engines announce it. Empty if /metrics is unreadable."""
+        raised = [sample for sample in _named(self._metrics(), "known_fault") if sample.value]
+        effects = {it.labels.get("fault", ""): it.labels.get("effect", "") for it in raised}
+        return [{"fault": fault, "effect": effect} for fault, effect in sorted(effects.items())]
 
     def reuse(self) -> dict[str, Any] | None:
         """Whether every engine reuses scores, and if not, why; None if /metrics does not say."""
-        gauge = r'^gaudi_logprobs_reuse_enabled\{.*reason="(\w+)".*\} (\d)'
-        found = min(re.findall(gauge, self._metrics(), re.M), key=lambda it: it[1], default=None)
-        return found and {"enabled": found[1] == "1", "reason": found[0]}
+        if not (engines := _named(self._metrics(), "reuse_enabled")):
+            return None
+        lowest = min(engines, key=lambda sample: sample.value)
+        return {"enabled": bool(lowest.value), "reason": lowest.labels.get("reason", "")}
 
-    def _metrics(self) -> str:
+    def _metrics(self) -> list[Sample]:
         try:
-            return self._connection.read("/metrics").decode(errors="replace")
+            return samples(self._connection.read("/metrics").decode(errors="replace"))
         except CannotRun:
-            return ""
+            return []
 
     def _post(self, path: str, field: str | None, **body: Any) -> Any:
         return self._connection.call(path, field, {"model": self.model, **body})
+
+
+def _named(page: list[Sample], name: str) -> list[Sample]:
+    return [sample for sample in page if sample.name == f"gaudi_logprobs_{name}"]
 
 
 def _for_the_api(message: Any) -> Any:
