@@ -37,7 +37,10 @@ class Checkpoint:
             type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         ):
             loader = transformers.AutoModelForImageTextToText  # it takes text alone too
-        self.model, loaded = self._load(loader, dtype=torch.float32, output_loading_info=True)
+        # transformers' default attention drops Gemma 2's soft cap.
+        self.model, loaded = self._load(
+            loader, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        )
         if missing := loaded["missing_keys"]:  # transformers fills them with random numbers
             raise CannotRun(f"{name} lacks {len(missing)} weight(s), such as {min(missing)}")
         self._config = self.model.config.get_text_config()
