@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 from functools import partial
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.runner.environment import ROOT
 from tests.support.models import Checkpoint
 from vllm_gaudi_logprobs import settings
 from vllm_gaudi_logprobs.cli import local, main, text
+from vllm_gaudi_logprobs.cli.connection import Connection
 from vllm_gaudi_logprobs.cli.verify.verdict import BF16_TOLERANCE, TOP, judge
 from vllm_gaudi_logprobs.scoring import reductions
 
@@ -192,7 +194,7 @@ def test_an_unreachable_server(verify):
 def test_the_verdict_on_a_real_checkpoint_in_bf16(name):
     model = local.Checkpoint(name)
     prompt = model.tokenize(text.built_in())[:260]  # two chunks; bf16 is slow on many CPUs
-    reference = model.reference(prompt, TOP)
+    (reference,) = model.references([prompt], TOP)
     model.model.bfloat16()
     honest = local.LocalScorer(model, TOP).positions(prompt, TOP)
 
@@ -208,9 +210,78 @@ def test_the_verdict_on_a_real_checkpoint_in_bf16(name):
             assert faults(honest[:start] + moved + honest[start + 16 :])
 
 
-def test_a_server_is_no_reference_for_itself(verify, server):
-    code, summary = verify("--url", server.url, "--reference-url", f"{server.url}/v1")
+class CountingServer(FakeServer):
+    """It counts on /metrics as vLLM does. Other clients may add to the count between requests."""
+
+    count, traffic, counter = 0, 0, 'vllm:prompt_tokens_total{engine="0",model_name="tiny"}'
+
+    def answer(self, path, body):
+        self.count += self.traffic + (path == "/v1/completions")
+        answer = super().answer(path, body)
+        return f"{answer}{self.counter} {self.count}.0\n" if path == "/metrics" else answer
+
+
+@pytest.mark.parametrize("form", ["127.0.0.1:{}/v1", "localhost:{}", "LocalHost:{}"])
+def test_a_server_is_no_reference_for_itself(verify, server, form):
+    code, summary = verify("--url", server.url, "--reference-url", form.format(server.server_port))
     assert code == 2 and "names the server itself" in summary["error"]
+
+
+@pytest.mark.parametrize("traffic", [0, 3])
+@pytest.mark.parametrize(
+    "counter", [CountingServer.counter, 'http_requests_total{handler="/v1/completions"}']
+)
+def test_counters_tell_a_forwarded_port_from_a_twin(verify, llama, counter, traffic):
+    with CountingServer(llama, context=40) as server, CountingServer(llama, context=40) as other:
+        server.counter = other.counter = counter
+        server.traffic = other.traffic = traffic
+        flags = ("--url", server.url, "--reference-url", other.url)
+        code, summary = verify(*flags)
+        assert (code, summary["largest_error"]["nats"]) == (0, 0)
+        other.answer = server.answer
+        assert "names the server itself" in verify(*flags)[1]["error"]
+
+
+class Redirect(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(self.server.status)
+        self.send_header("Location", f"{self.server.target}{self.path}?token=secret")
+        self.end_headers()
+
+
+@pytest.fixture
+def redirecting(llama, server):
+    with FakeServer(llama) as front:
+        front.RequestHandlerClass, front.target, front.status = Redirect, server.url, 307
+        yield front
+
+
+@pytest.mark.parametrize("status", [301, 302, 307, 308])
+def test_a_redirect_is_named_and_the_key_not_blamed(
+    verify, server, redirecting, status, monkeypatch
+):
+    monkeypatch.setenv("VLLM_API_KEY", "key")
+    server.key, redirecting.status = "key", status
+    error = verify("--url", redirecting.url)[1]["error"]
+    assert f"redirects to {server.url}/v1/models (HTTP {status})" in error
+    assert "refused" not in error and "secret" not in error and not server.requests
+
+
+def test_metrics_are_read_through_a_redirect(redirecting):
+    assert ACTIVE in Connection(redirecting.url, "NO_KEY").read("/metrics").decode()
+
+
+@pytest.mark.parametrize("lengths", [range(700), range(50), range(600, 700), [129]])
+def test_a_refusal_for_a_known_fault_is_no_verdict(verify, server, lengths):
+    def status(body):
+        return 400 if len(body["prompt"]) in lengths else 200
+
+    server.statuses = {"/v1/completions": status, ARRAYS: status}
+    server.error = {"error": {"message": "known_fault soft_cap: scores would be off"}}
+    code, summary = verify("--url", server.url)
+    assert code == 2 and summary["error"].startswith("no verdict: the server refuses to score")
+    assert "known_fault soft_cap" in summary["error"] and "ACCEPT_FAULTS" in summary["error"]
+    assert ("loading" in verify.func.notes) == (lengths == [129])
 
 
 def test_a_head_that_verify_cannot_imitate_is_no_failure(verify, llama, monkeypatch):
@@ -222,6 +293,7 @@ def test_a_head_that_verify_cannot_imitate_is_no_failure(verify, llama, monkeypa
 
 def test_a_checkpoint_that_lacks_weights_is_not_filled_at_random(verify, llama, tmp_path):
     llama.model.base_model.save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(llama.path).save_pretrained(tmp_path)
     assert "lacks 1 weight(s), such as lm_head.weight" in verify("--model", tmp_path)[1]["error"]
 
 

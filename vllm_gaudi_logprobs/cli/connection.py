@@ -8,7 +8,7 @@ import time
 import urllib.request
 from typing import Any
 from urllib.error import HTTPError
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 from .errors import CannotRun, Unscorable
 
@@ -31,6 +31,14 @@ class RequestFailure(HttpFailure, Unscorable):
     """The server is alive, and the error is about this one request."""
 
 
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    """A redirect would lose the API key and a POST's body. Only /metrics needs neither."""
+
+    def redirect_request(self, request: urllib.request.Request, *details: Any) -> Any:
+        is_metrics = request.selector.rstrip("/").endswith("/metrics")
+        return super().redirect_request(request, *details) if is_metrics else None
+
+
 class Connection:
     def __init__(self, url: str, key_variable: str, retry: bool = False) -> None:
         self.url = _base(url)
@@ -39,7 +47,7 @@ class Connection:
             raise CannotRun(f"{key_variable} holds characters that an API key cannot have")
         self._pauses = _PAUSES if retry else ()
         proxies = _proxies(self.url)
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies), _Redirects)
         # A proxy's URL may hold a password, which stays out of messages.
         self._proxy = "".join(proxies.values()).rpartition("@")[2]
 
@@ -85,7 +93,12 @@ class Connection:
             said = json.load(error)["error"]["message"]
         except (OSError, ValueError, LookupError, TypeError, http.client.HTTPException):
             said = None
-        if self._proxy and said is None and status != 401:  # this may be the proxy's own answer
+        if 300 <= status < 400:
+            target = urlsplit(urljoin(self.url + path, error.headers.get("Location", "")))
+            # Its user and its query may hold secrets, which stay out of messages.
+            place = f"{target.scheme}://{target.netloc.rpartition('@')[2]}{target.path}"
+            message = f"{self.url}{path} redirects to {place} (HTTP {status}); give the final URL"
+        elif self._proxy and said is None and status != 401:  # this may be the proxy's own answer
             message = f"{self.url}{path} gave HTTP {status}: {error.reason}"
         elif status in (401, 403):
             message = f"{self.url} refused the API key (HTTP {status}); set {self._key_variable}"

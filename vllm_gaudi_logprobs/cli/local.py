@@ -1,13 +1,17 @@
 """A checkpoint in transformers: `verify`'s reference, and the model of a run with no server."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import copy
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+from tqdm import tqdm
 
 from .. import settings
 from ..hpu import has_hpu, hpu_execution
@@ -21,30 +25,49 @@ from ..scoring.rows import Rows
 from ..scoring.scorer import Head
 from ..scoring.shapes import Shapes
 from ..scoring.warmup import Probe
+from . import fp8, offload
 from .answers import Position
 from .errors import CannotRun, Unscorable, describe
 
 _CHUNK = 256
+_EAGER_BYTES = (
+    4 * offload.GIB
+)  # the most that `score` spends on eager attention where it has a choice
 
 
 class Checkpoint:
+    """Its weights are loaded at their first use: all into memory, unless that is `within`."""
+
     def __init__(self, name: str) -> None:
         transformers.utils.logging.set_verbosity_error()
+        logging.getLogger("accelerate").setLevel(logging.ERROR)
         self.name = name
-        config = self._load(transformers.AutoConfig)
-        loader = transformers.AutoModelForCausalLM
+        self._whole_config = config = self._load(transformers.AutoConfig)
+        self._loader = transformers.AutoModelForCausalLM
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and (
             type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         ):
-            loader = transformers.AutoModelForImageTextToText  # it takes text alone too
-        # transformers' default attention drops Gemma 2's soft cap.
-        self.model, loaded = self._load(
-            loader, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-        )
-        if missing := loaded["missing_keys"]:  # transformers fills them with random numbers
-            raise CannotRun(f"{name} lacks {len(missing)} weight(s), such as {min(missing)}")
-        self._config = self.model.config.get_text_config()
+            self._loader = transformers.AutoModelForImageTextToText  # it takes text alone too
+        self._config = config.get_text_config()
+        self._quantization = getattr(config, "quantization_config", None) or {}
+        self.is_fp8 = fp8.is_fp8(self._quantization)
         self.context: int | None = getattr(self._config, "max_position_embeddings", None)
+        self._is_on_disk = False
+
+    @cached_property
+    def model(self) -> Any:
+        return self._load_weights(torch.float32)
+
+    @contextmanager
+    def within(self, gib: float | None, tokens: int) -> Iterator[None]:
+        """Loads the model for prompts of up to `tokens`, with at most `gib` of it in memory."""
+        # A soft cap or a scale holds two copies of the logits.
+        working = max(self._attention_bytes(tokens), 2 * 4 * tokens * self._config.vocab_size)
+        with tempfile.TemporaryDirectory(prefix="vllm-gaudi-logprobs-") as folder:
+            options = offload.plan(self._skeleton, gib, working, folder, self._needs_converting)
+            self.model = self._load_weights(torch.float32, **options)
+            self._is_on_disk = bool(options)
+            yield
 
     def tokenize(self, text: str, add_special_tokens: bool = True, **options: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, **options))
@@ -79,18 +102,32 @@ class Checkpoint:
         return token
 
     @torch.inference_mode()
-    def reference(self, prompt: Sequence[int], k: int) -> list[Position]:
-        """One unchunked fp32 forward on the CPU. It shares no code with the plugin's scorer."""
-        ids = torch.tensor([prompt])
-        found = []
-        for logits, target in zip(self.model(ids).logits[0], prompt[1:], strict=False):
-            scores = logits.log_softmax(-1)
-            values, top = scores.topk(k)
-            rank = int((scores >= scores[target]).sum())
-            pairs = list(zip(top.tolist(), values.tolist(), strict=True))
-            entropy = float(torch.special.entr(scores.exp()).sum())
-            found.append(Position(float(scores[target]), rank, pairs, entropy))
+    def references(self, prompts: Sequence[Sequence[int]], k: int) -> list[list[Position]]:
+        """Unchunked fp32 forwards on the CPU. They share no code with the plugin's scorer.
+
+        Each forward reads all weights. If some are on disk, the prompts after the first, which
+        should be short, share one forward. Padding on the right cannot reach an earlier token.
+        """
+        batches = [prompts[:1], prompts[1:]] if self._is_on_disk else [[p] for p in prompts]
+        batches, found = [batch for batch in batches if batch], []
+        with self._progress(len(batches)):
+            for batch in batches:
+                width = max(map(len, batch))
+                ids = torch.tensor([[*p, *[p[-1]] * (width - len(p))] for p in batch])
+                with offload.OnlyLoadedWeights():
+                    logits = self.model(ids, use_cache=False).logits
+                found += [_positions(logits[i], prompt, k) for i, prompt in enumerate(batch)]
+                del logits  # before the next forward makes its own
         return found
+
+    def hidden_states(self, token_ids: Tensor) -> Any:
+        """[1, N, H]. Eager attention takes memory by the square of N, so a long prompt gets
+        transformers' fused attention, if that computes the same for this model."""
+        model = self.model
+        if model._supports_sdpa and not getattr(self._config, "attn_logit_softcapping", None):
+            is_long = self._attention_bytes(token_ids.shape[1]) > _EAGER_BYTES
+            model.set_attn_implementation("sdpa" if is_long else "eager")
+        return model.base_model(token_ids.to(model.device), use_cache=False)[0]
 
     @torch.inference_mode()
     def check_head(self) -> None:
@@ -102,6 +139,8 @@ class Checkpoint:
 
     def move_to_hpu_if_any(self) -> bool:
         if found := has_hpu():
+            if self._is_on_disk:  # accelerate cannot move such a model
+                self.model, self._is_on_disk = self._load_weights(torch.bfloat16), False
             self.model.to(device="hpu", dtype=torch.bfloat16)
         return found
 
@@ -128,6 +167,52 @@ class Checkpoint:
             return "Hello" not in self._tokenizer.apply_chat_template(probe, tokenize=False)
         return False
 
+    @cached_property
+    def _skeleton(self) -> Any:
+        """The model in fp32, with shapes but no weights."""
+        config = copy.deepcopy(self._whole_config)
+        with torch.device("meta"):
+            return self._loader.from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+    @torch.inference_mode(False)  # its first use may be under that mode
+    def _load_weights(self, dtype: torch.dtype, **options: Any) -> Any:
+        config = copy.deepcopy(self._whole_config)
+        if self.is_fp8:
+            fp8.check_blocks(self._quantization, self._skeleton)
+            options |= fp8.dequantize(config)
+        # transformers' default attention drops Gemma 2's soft cap.
+        options |= {"config": config, "dtype": dtype, "attn_implementation": "eager"}
+        model, loaded = self._load(self._loader, output_loading_info=True, **options)
+        if missing := loaded["missing_keys"]:  # transformers fills them with random numbers
+            raise CannotRun(f"{self.name} lacks {len(missing)} weight(s), such as {min(missing)}")
+        if unused := [key for key in loaded["unexpected_keys"] if "weight_scale" in key]:
+            raise CannotRun(f"transformers cannot dequantize {self.name}; it skips {min(unused)}")
+        return model
+
+    def _needs_converting(self) -> bool:
+        names = ("model.safetensors.index.json", "model.safetensors")
+        has_safetensors = any(transformers.utils.has_file(self.name, name) for name in names)
+        return bool(self._quantization) or not has_safetensors
+
+    def _attention_bytes(self, tokens: int) -> int:
+        """Eager attention holds two fp32 squares for each head, and a few more as masks."""
+        heads: int = getattr(self._config, "num_attention_heads", 0)
+        return 4 * (2 * heads + 3) * tokens**2
+
+    @contextmanager
+    def _progress(self, forwards: int) -> Iterator[None]:
+        kinds = self.model._no_split_modules or ()
+        layers = [m for m in self.model.get_decoder().modules() if type(m).__name__ in kinds]
+        bar = tqdm(desc="layers", total=forwards * len(layers), disable=not self._is_on_disk)
+
+        def advance(*_: Any) -> None:  # a hook's result would replace the layer's
+            bar.update()
+
+        with bar, ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_hook(advance))
+            yield
+
     def _load(self, loader: Any, **options: Any) -> Any:
         try:
             return loader.from_pretrained(self.name, trust_remote_code=False, **options)
@@ -136,11 +221,23 @@ class Checkpoint:
             raise CannotRun(f"transformers cannot load {self.name}: {reason}") from error
 
 
+def _positions(logits: Tensor, prompt: Sequence[int], k: int) -> list[Position]:
+    found = []
+    for row, target in zip(logits, prompt[1:], strict=False):
+        scores = row.log_softmax(-1)
+        values, top = scores.topk(k)
+        rank = int((scores >= scores[target]).sum())
+        pairs = list(zip(top.tolist(), values.tolist(), strict=True))
+        entropy = float(torch.special.entr(scores.exp()).sum())
+        found.append(Position(float(scores[target]), rank, pairs, entropy))
+    return found
+
+
 class LocalScorer:
     """The plugin's pipeline, driven around a checkpoint in place of vLLM's runner."""
 
     def __init__(self, checkpoint: Checkpoint, max_k: int, extras: bool = False) -> None:
-        self._model = model = checkpoint.model
+        self._checkpoint, model = checkpoint, checkpoint.model
         vocab_size, hidden_size = model.get_output_embeddings().weight.shape
         self.vocab_size: int = vocab_size
         on_hpu = model.device.type == "hpu"
@@ -159,7 +256,7 @@ class LocalScorer:
         pipeline, token_ids = self._pipeline, torch.tensor([prompt])
         accumulator = Accumulator(prompt, ask, settings.load().max_host_mb)
         with torch.inference_mode():
-            hidden = self._model.base_model(token_ids.to(self._model.device), use_cache=False)[0]
+            hidden = self._checkpoint.hidden_states(token_ids)
             for start in range(0, len(prompt), _CHUNK):
                 chunk = Chunk("text", prompt, ask, start, min(_CHUNK, len(prompt) - start))
                 inputs, output = (whole[:, start : start + _CHUNK] for whole in (token_ids, hidden))

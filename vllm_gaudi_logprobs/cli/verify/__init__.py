@@ -1,17 +1,19 @@
 """`verify`: scores a text here, or on a running server, and compares it with a reference."""
 
 from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from ... import settings
 from .. import plots, text
+from ..answers import Position
 from ..client import Plugin, Server
-from ..connection import Connection
+from ..connection import Connection, HttpFailure
 from ..errors import CannotRun, needs_extra, note
-from . import remote, report
+from . import identity, remote, report
 from .verdict import BF16_TOLERANCE, FP32_TOLERANCE, TOP, Case, judge
 
 if TYPE_CHECKING:
@@ -25,12 +27,22 @@ def run(options: Namespace) -> int:
     remote_only = options.reference_url or options.reference_model or options.require_plugin
     if remote_only and not options.url:
         raise CannotRun("--reference-url, --reference-model and --require-plugin need --url")
+    if options.reference_url and options.reference_memory:
+        raise CannotRun("--reference-memory has no use with --reference-url")
     if options.plot:
         plots.check(options.plot, "verify")
     own_text = text.read(options.text_file) if options.text_file else None
     if own_text is not None and not own_text.strip():
         raise CannotRun(f"{options.text_file} holds no text")
-    subject, cases = (_remote if options.url else _local)(options, own_text)
+    try:
+        subject, cases = (_remote if options.url else _local)(options, own_text)
+    except HttpFailure as error:
+        if error.status != 400 or "known_fault" not in str(error):
+            raise
+        raise CannotRun(
+            f"no verdict: the server refuses to score, as it runs this model wrongly. {error} "
+            "(to measure the error, name the fault in VLLM_HPU_PROMPT_LOGPROBS_ACCEPT_FAULTS there)"
+        ) from error
     if options.plot:
         report.plot(cases, subject["tolerance"], options.plot)
     summary = report.summarise(subject, cases, options.require_plugin)
@@ -45,30 +57,42 @@ def _local(options: Namespace, own_text: str | None) -> tuple[dict[str, Any], li
 
     tokens = model.tokenize(own_text or text.built_in(), split_special_tokens=True)
     prompt = _fit(tokens, model.context, own_text)
-    model.check_head()
-    note("computing the reference ...")
-    reference = model.reference(prompt, TOP)
-    on_hpu = model.move_to_hpu_if_any()
+    note(f"loading {model.name} ...")
+    with model.within(options.reference_memory, len(prompt)):
+        model.check_head()
+        note("computing the reference ...")
+        (reference,) = model.references([prompt], TOP)
+        on_hpu = model.move_to_hpu_if_any()
+        note(f"scoring {len(prompt)} tokens ...")
+        scorer = LocalScorer(model, TOP)
+        scores = scorer.positions(prompt, TOP)
     tolerance = options.tolerance or (BF16_TOLERANCE if on_hpu else FP32_TOLERANCE)
-    note(f"scoring {len(prompt)} tokens ...")
-    scorer = LocalScorer(model, TOP)
-    case = judge("whole text", prompt, TOP, scorer.positions(prompt, TOP), reference, tolerance)
+    case = judge("whole text", prompt, TOP, scores, reference, tolerance)
     subject = _subject(model.name, "hpu" if on_hpu else "cpu", _in_fp32(model), tolerance)
     return subject | {"plugin": asdict(Plugin(True, scorer.name, 0)), "array_route": None}, [case]
 
 
 def _remote(options: Namespace, own_text: str | None) -> tuple[dict[str, Any], list[Case]]:
-    server = Server(Connection(options.url, "VLLM_API_KEY"), options.model)
-    other = options.reference_url and Server(
-        Connection(options.reference_url, "REFERENCE_API_KEY"), options.reference_model
-    )
-    if other and (other.url, other.model) == (server.url, server.model):
-        raise CannotRun("--reference-url names the server itself, which would always agree")
+    connection = Connection(options.url, "VLLM_API_KEY")
+    server = Server(connection, options.model)
+    second = options.reference_url and Connection(options.reference_url, "REFERENCE_API_KEY")
+    other = second and Server(second, options.reference_model)
     before = server.plugin()
     if options.require_plugin and before is None:
         raise CannotRun(f"--require-plugin needs metrics that {server.url}/metrics lacks")
     room = min((s.longest_prompt for s in (server, other) if s and s.longest_prompt), default=None)
     prompt = _fit(server.tokenize(own_text or text.built_in(_SERVER_COPIES)), room, own_text)
+    remote.check_that_it_scores(server, prompt)
+    # An adapter and its base model are two checkpoints on one server.
+    if (
+        other
+        and other.checkpoint == server.checkpoint
+        and (
+            (other.url, other.model) == (server.url, server.model)
+            or identity.is_one_server(connection, second, other, prompt[:2])
+        )
+    ):
+        raise CannotRun("--reference-url names the server itself, which would always agree")
     array_route = server.has_array_route()
     if array_route and not find_spec("numpy"):
         note("the array route is on, but is left unchecked, as numpy is not installed")
@@ -77,11 +101,9 @@ def _remote(options: Namespace, own_text: str | None) -> tuple[dict[str, Any], l
         source = f"{other.model} on {other.url}"
         reference = remote.served_reference(other, with_entropy=array_route)
     else:
-        try:
+        with _other_references():
             model = _checkpoint(options.reference_model or server.checkpoint)
-        except CannotRun as error:
-            raise CannotRun(f"{error} (or give --reference-model or --reference-url)") from error
-        source, reference = _in_fp32(model), partial(model.reference, k=TOP)
+        source, reference = _in_fp32(model), _own_reference(model, options.reference_memory)
     tolerance = options.tolerance or BF16_TOLERANCE
     cases = remote.Trial(server, prompt, reference, tolerance).cases(array_route)
     plugin, reuse = server.plugin() or before, server.reuse()
@@ -92,8 +114,25 @@ def _remote(options: Namespace, own_text: str | None) -> tuple[dict[str, Any], l
     return subject | {"plugin": plugin and asdict(plugin), "array_route": array_route}, cases
 
 
+def _own_reference(model: "Checkpoint", gib: float | None) -> remote.Reference:
+    def reference(prompts: Sequence[Sequence[int]]) -> list[list[Position]]:
+        note(f"loading {model.name} ...")
+        with _other_references(), model.within(gib, len(prompts[0])):
+            note("computing the reference ...")
+            return model.references(prompts, TOP)
+
+    return reference
+
+
+@contextmanager
+def _other_references() -> Iterator[None]:
+    try:
+        yield
+    except CannotRun as error:
+        raise CannotRun(f"{error} (or give --reference-model or --reference-url)") from error
+
+
 def _checkpoint(name: str) -> "Checkpoint":
-    note(f"loading {name} ...")
     with needs_extra("verify"):
         from ..local import Checkpoint
     return Checkpoint(name)
@@ -114,4 +153,5 @@ def _subject(model: str, target: str, reference: str, tolerance: float) -> dict[
 
 
 def _in_fp32(model: "Checkpoint") -> str:
-    return f"{model.name} in transformers, fp32, on the CPU"
+    dequantized = ", dequantized from FP8" if model.is_fp8 else ""
+    return f"{model.name} in transformers, fp32, on the CPU{dequantized}"

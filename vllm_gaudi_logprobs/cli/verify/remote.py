@@ -11,7 +11,8 @@ from ..errors import CannotRun, note
 from . import arrays
 from .verdict import TOP, Case, judge
 
-Reference = Callable[[Sequence[int]], Sequence[Position]]
+# The scores of several prompts, of which the first is the long one.
+Reference = Callable[[Sequence[Sequence[int]]], Sequence[Sequence[Position]]]
 
 _EDGES = (1, 2, 127, 128, 129, 130, 511, 512, 513, 514)  # N tokens have N - 1 rows
 _KS = (0, 1, TOP)
@@ -33,7 +34,13 @@ def served_reference(server: Server, with_entropy: bool) -> Reference:
             raise CannotRun(f"{server.url} is no good as a reference: {error}") from error
         return found
 
-    return reference
+    return lambda prompts: [reference(prompt) for prompt in prompts]
+
+
+def check_that_it_scores(server: Server, text: Sequence[int]) -> None:
+    """Meets a refusal before the reference's long work. A fault may reach one length only."""
+    for prompt in (text[:2], text):
+        server.complete([prompt], 0, echo=False, cache_salt=_new_salt())
 
 
 class Trial:
@@ -51,9 +58,9 @@ class Trial:
         edges = [edge for edge in (_BLOCK, 2 * _BLOCK) if edge < len(text)]
         self._forks = [[*text[:edge], *text[1:41]] for edge in edges]
         self._forks = [fork[: len(text)] for fork in self._forks]
-        note("computing the reference ...")
-        self._whole = reference(text)
-        self._others = {tuple(p): reference(p) for p in self._passages + self._forks}
+        others = self._passages + self._forks  # every other prompt is a prefix of the text
+        self._whole, *scores = reference([text, *others])
+        self._others = dict(zip(map(tuple, others), scores, strict=True))
 
     def cases(self, array_route: bool) -> list[Case]:
         """The first case is the whole text."""
