@@ -188,6 +188,14 @@ def test_an_fp8_checkpoint_is_dequantized(family, form, request, tmp_path, scrat
         assert [position.logprob for position in found] == pytest.approx(expected, abs=1e-4)
 
 
+def test_an_fp8_checkpoint_has_a_tolerance_of_its_own(command, server, llama, tmp_path):
+    server.context, path = 40, fp8.copy(llama.path, tmp_path / "fp8", "rows")
+    flags = ("verify", "--url", server.url, "--reference-model", path)
+    code, summary = command(*flags)
+    assert (code, summary["tolerance"]) == (0, 1.0) and "dequantized" in summary["reference"]
+    assert command(*flags, "--tolerance", 0.002)[0] == 1
+
+
 @pytest.mark.parametrize(
     ("quantization", "cause"),
     [

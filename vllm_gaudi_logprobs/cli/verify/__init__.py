@@ -14,7 +14,7 @@ from ..client import Plugin, Server
 from ..connection import Connection, HttpFailure
 from ..errors import CannotRun, needs_extra, note
 from . import identity, remote, report
-from .verdict import BF16_TOLERANCE, FP32_TOLERANCE, TOP, Case, judge
+from .verdict import BF16_TOLERANCE, FP8_TOLERANCE, FP32_TOLERANCE, TOP, Case, judge
 
 if TYPE_CHECKING:
     from ..local import Checkpoint
@@ -97,6 +97,7 @@ def _remote(options: Namespace, own_text: str | None) -> tuple[dict[str, Any], l
     if array_route and not find_spec("numpy"):
         note("the array route is on, but is left unchecked, as numpy is not installed")
         array_route = False
+    tolerance = options.tolerance or BF16_TOLERANCE
     if other:
         source = f"{other.model} on {other.url}"
         reference = remote.served_reference(other, with_entropy=array_route)
@@ -104,7 +105,8 @@ def _remote(options: Namespace, own_text: str | None) -> tuple[dict[str, Any], l
         with _other_references():
             model = _checkpoint(options.reference_model or server.checkpoint)
         source, reference = _in_fp32(model), _own_reference(model, options.reference_memory)
-    tolerance = options.tolerance or BF16_TOLERANCE
+        if model.is_fp8:
+            tolerance = options.tolerance or FP8_TOLERANCE
     cases = remote.Trial(server, prompt, reference, tolerance).cases(array_route)
     plugin, reuse = server.plugin() or before, server.reuse()
     if plugin and before:

@@ -14,6 +14,7 @@ from ..answers import Malformed, Position
 TOP = 5  # the largest k that is asked for
 WINDOW = 16
 BF16_TOLERANCE, FP32_TOLERANCE = 0.5, 0.002
+FP8_TOLERANCE = 1.0  # such a server rounds its activations too, which the reference does not
 
 
 @dataclass(frozen=True)
