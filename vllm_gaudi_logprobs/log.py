@@ -2,27 +2,23 @@
 
 import atexit
 import logging
-import threading
+import time
 
 logger = logging.getLogger("vllm.gaudi_logprobs")  # a child of vLLM's, to share its handlers
 
 _QUIET_SECONDS = 60.0
-_lock = threading.Lock()
-_quiet: dict[str, tuple[threading.Timer, int]] = {}  # kind -> its timer, messages held back
+_quiet: dict[str, tuple[float, int]] = {}  # kind -> when it was logged, messages held back since
 
 
 def report(kind: str, message: str) -> None:
-    """Log an error. For a minute, more of its kind are only counted; then the count is logged."""
-    with _lock:
-        if kind in _quiet:
-            timer, held_back = _quiet[kind]
-            _quiet[kind] = (timer, held_back + 1)
-            return
-        timer = threading.Timer(_QUIET_SECONDS, _end_quiet, [kind])
-        timer.daemon = True
-        _quiet[kind] = (timer, 0)
+    """Log an error. For a minute, more of its kind are only counted. The next one has the count."""
+    logged_at, held_back = _quiet.get(kind, (-_QUIET_SECONDS, 0))
+    if time.monotonic() - logged_at < _QUIET_SECONDS:
+        _quiet[kind] = (logged_at, held_back + 1)
+        return
+    _end_quiet(kind)
+    _quiet[kind] = (time.monotonic(), 0)
     logger.error("vllm-gaudi-logprobs: %s", message)
-    timer.start()
 
 
 @atexit.register
@@ -33,11 +29,6 @@ def flush() -> None:
 
 
 def _end_quiet(kind: str) -> None:
-    with _lock:
-        timer, held_back = _quiet.pop(kind, (None, 0))
-    if timer:
-        timer.cancel()
-    if held_back:
-        logger.error(
-            "vllm-gaudi-logprobs: %d more of the kind %r were not logged.", held_back, kind
-        )
+    if held_back := _quiet.pop(kind, (0, 0))[1]:
+        message = "vllm-gaudi-logprobs: %d more of the kind %r were not logged."
+        logger.error(message, held_back, kind)

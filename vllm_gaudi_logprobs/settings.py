@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .log import logger
-from .scoring.shapes import ROW_STEP
+
+ROW_STEP = 128  # a tile has a multiple of this many rows
 
 ROWS = "VLLM_HPU_PROMPT_LOGPROBS_ROWS"
 MAX_HOST_MB = "VLLM_HPU_PROMPT_LOGPROBS_MAX_HOST_MB"
@@ -15,8 +16,18 @@ MAX_ENTRIES = "VLLM_HPU_PROMPT_LOGPROBS_MAX_ENTRIES"
 CACHE_MB = "VLLM_HPU_PROMPT_LOGPROBS_CACHE_MB"
 WORKAROUNDS_OFF = "VLLM_HPU_PROMPT_LOGPROBS_WORKAROUNDS_OFF"
 MAX_PENDING_MB = "VLLM_HPU_PROMPT_LOGPROBS_MAX_PENDING_MB"
+ACCEPT_FAULTS = "VLLM_HPU_PROMPT_LOGPROBS_ACCEPT_FAULTS"
 # In the order of `Settings`.
-NAMES = (ROWS, MAX_HOST_MB, SCORER, MAX_ENTRIES, CACHE_MB, MAX_PENDING_MB, WORKAROUNDS_OFF)
+NAMES = (
+    ROWS,
+    MAX_HOST_MB,
+    SCORER,
+    MAX_ENTRIES,
+    CACHE_MB,
+    MAX_PENDING_MB,
+    WORKAROUNDS_OFF,
+    ACCEPT_FAULTS,
+)
 
 
 class SettingsError(ValueError):
@@ -32,6 +43,11 @@ class Settings:
     cache_mb: int = 1024
     max_pending_mb: int = 4096
     workarounds_off: str = ""  # names with commas between them
+    accept_faults: str = ""  # likewise
+
+
+def lists(names: str, name: str) -> bool:
+    return not {name, "all"}.isdisjoint(names.split(","))
 
 
 @functools.cache
@@ -55,6 +71,7 @@ def parse(environ: Mapping[str, str]) -> Settings:
         _integer(environ, CACHE_MB, Settings.cache_mb, least=0),
         _integer(environ, MAX_PENDING_MB, Settings.max_pending_mb),
         "".join(environ.get(WORKAROUNDS_OFF, "").lower().split()),
+        "".join(environ.get(ACCEPT_FAULTS, "").lower().split()),
     )
 
 

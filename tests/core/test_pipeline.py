@@ -1,4 +1,3 @@
-import time
 from dataclasses import replace
 
 import pytest
@@ -172,12 +171,10 @@ def test_a_result_over_the_limit_that_no_front_end_refused_costs_its_neighbour_n
     assert beside.ops == alone.ops
 
 
-def test_the_count_of_held_back_messages_comes_without_a_further_one(monkeypatch, logged):
-    monkeypatch.setattr(log, "_QUIET_SECONDS", 1)
+def test_the_count_of_held_back_messages_comes_with_the_next_one(monkeypatch, logged):
     for number in range(3):
         log.report("kind", f"number {number}.")
-    for _ in range(600):
-        time.sleep(0.05 * (len(logged.messages) < 2))
+    monkeypatch.setattr(log, "_QUIET_SECONDS", 0)
     log.report("kind", "number 3.")
     assert [message.removeprefix("vllm-gaudi-logprobs: ") for message in logged.messages] == [
         "number 0.",

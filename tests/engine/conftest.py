@@ -10,18 +10,17 @@ from vllm.platforms import current_platform
 
 import vllm_gaudi_logprobs
 from vllm_gaudi_logprobs import settings
-from vllm_gaudi_logprobs.plugin import install, seams
+from vllm_gaudi_logprobs.plugin.patching import install, order, plan, seams
 from vllm_gaudi_logprobs.plugin.worker import startup
 from vllm_gaudi_logprobs.scoring.device import Alone, Execution
 
-PATCHED = {
-    seams.SCHEDULER: "__init__ _preempt_request",
-    f"{seams.INPUT_MODULE}:InputProcessor": "process_inputs",
-    f"{seams.ASYNC_LLM_MODULE}:AsyncLLM": "__init__ generate",
-    seams.COMPLETIONS: "_create_completion_logprobs render_completion_request",
-    "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat": "render_chat_request",
-    f"{seams.ENGINE_MODULE}:EngineCore": "add_lora remove_lora collective_rpc",
-    seams.ROUTERS_MODULE: "register_vllm_serve_api_routers",
+# What the plugin patches on vLLM's own classes and modules.
+PATCHED = {(seams.SCHEDULER, "__init__")} | {
+    (patch.place, patch.attribute)
+    for feature in order.ALL
+    for patch in feature.patches
+    if patch.place.startswith("vllm.") and patch.kind == "around"
+    if patch.place not in install.SCHEDULER_PARTS
 }
 
 
@@ -32,10 +31,10 @@ def double(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "double")
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     monkeypatch.setattr(envs, "environment_variables", dict(envs.environment_variables))
-    for place, names in PATCHED.items():
+    for place, name in PATCHED:
         owner = pkgutil.resolve_name(place)
-        for name in names.split():
-            monkeypatch.setattr(owner, name, getattr(owner, name))
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+    monkeypatch.setattr(plan, "applied", {})
     monkeypatch.setattr(startup, "tensor_parallel_ranks", Alone)
     monkeypatch.setattr(startup, "hpu_execution", lambda may_compile: Execution())
     for name in os.environ.keys() & settings.NAMES:

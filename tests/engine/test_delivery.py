@@ -7,7 +7,7 @@ from tests.engine.loop import Loop
 from tests.support.arrays import ask_for, rows_of_output
 from tests.support.checks import FP32, assert_positions, assert_rows, assert_spoiled
 from tests.support.models import prompt_of
-from vllm_gaudi_logprobs.plugin import asks, results
+from vllm_gaudi_logprobs.plugin.wire import asks, results
 
 PROMPT, OTHER = prompt_of(100), prompt_of(20)
 NATIVE = pytest.mark.skipif(

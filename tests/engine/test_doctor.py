@@ -61,6 +61,7 @@ def test_a_sound_installation(doctor):
         settings.CACHE_MB: 1024,
         settings.MAX_PENDING_MB: 4096,
         settings.WORKAROUNDS_OFF: "",
+        settings.ACCEPT_FAULTS: "",
     }
     (warning,) = report["warnings"]
     assert "leaves out vllm-gaudi's own 02.hpu_custom_ops" in warning and warning in text
@@ -101,7 +102,10 @@ def test_a_drifted_workaround_is_a_warning(doctor, double):
 def test_it_shows_each_workaround_with_its_symptom(doctor):
     code, text, report = doctor(**{settings.WORKAROUNDS_OFF: "empty_all_gather"})
     assert code == 0 and "OFF empty_all_gather: with tensor parallelism" in text
-    assert [it["name"] for it in report["workarounds"] if not it["on"]] == ["empty_all_gather"]
+    assert [it["name"] for it in report["workarounds"] if it["state"] == "switched off"] == [
+        "empty_all_gather"
+    ]
+    assert all(it["on"] == (it["state"] == "on") for it in report["workarounds"])
     assert all(f"{it['name']}: {it['symptom']}" in text for it in report["workarounds"])
 
 

@@ -17,7 +17,8 @@ from tests.support.checks import FP32, assert_positions
 from tests.support.models import prompt_of
 from tests.support.renaming import assert_each_renaming_is_noticed
 from vllm_gaudi_logprobs import settings
-from vllm_gaudi_logprobs.plugin import drift, features, seams
+from vllm_gaudi_logprobs.plugin.patching import drift, plan, seams
+from vllm_gaudi_logprobs.plugin.patching.order import WORKAROUNDS
 
 STOCK = (Scheduler.__init__, Scheduler._preempt_request, InputProcessor.process_inputs)
 
@@ -89,11 +90,7 @@ def test_drift_is_one_error_and_nothing_is_patched(double, register, old, new, n
     register()
     assert_untouched()
     (record,) = logged.records
-    assert (
-        record.levelname == "ERROR"
-        and named in record.message
-        and features.REMEDY in record.message
-    )
+    assert record.levelname == "ERROR" and named in record.message and plan.REMEDY in record.message
 
 
 def test_renaming_any_member_of_any_seam_is_noticed(double, tmp_path, monkeypatch):
@@ -160,14 +157,15 @@ def test_a_parameter_added_to_any_hooked_method_is_passed_on(double, register, l
         (" Token_In_Mid_Prompt, prefix_read_before_its_decode,", set(), 96),
         ("options_on_the_wrong_row", {"prefix_read_before_its_prefill"}, 96),
         ("stale_blocks_after_a_reset", set(), 0),
-        ("all", set(features.WORKAROUNDS), 0),
+        ("all", set(WORKAROUNDS), 0),
     ],
 )
 def test_workarounds_can_be_switched_off(register, llama, logged, names, also_off, cached):
     register(WORKAROUNDS_OFF=names)
     on = re.search(r"workarounds on: (.*)\.", logged.text)[1].split(", ")
     off = also_off | set(re.findall(r"\w+", names.lower()))
-    assert on == ([name for name in features.WORKAROUNDS if name not in off] or ["none"])
+    off |= {name for name, fault in WORKAROUNDS.items() if not fault.is_needed()}
+    assert on == ([name for name in WORKAROUNDS if name not in off] or ["none"])
     assert cached_the_second_time(llama) == cached
     assert ("It needs stale_blocks_after_a_reset" in logged.text) == (not cached)
     runner = importlib.import_module(seams.RUNNER_MODULE).HPUModelRunner

@@ -2,7 +2,13 @@
 
 from tests.runner.environment import ROOT
 from tests.runner.families import FAMILIES
-from vllm_gaudi_logprobs.plugin.known_faults import FAULTS
+from vllm_gaudi_logprobs.plugin.patching import order
+
+FAULTS = [
+    order.FAULTS[path.stem]
+    for path in sorted(ROOT.glob("vllm*/plugin/faults/model/*.py"))
+    if path.stem in order.FAULTS
+]
 
 
 def rows_under(heading):
@@ -23,7 +29,7 @@ def test_the_families():
 
 def test_the_known_faults():
     wanted = [[f"`{it.name}`", "reproduced" if it.is_reproduced else "reported"] for it in FAULTS]
-    assert [row[:2] for row in rows_under("Known faults")] == wanted
+    assert sorted(row[:2] for row in rows_under("Known faults")) == wanted
 
 
 def test_each_known_fault_has_a_test():

@@ -13,7 +13,7 @@ from tests.engine.loop import HAS_LOOKAHEAD, WINDOW, Loop, failing
 from tests.support.arrays import ask_for, rows_of_output
 from tests.support.checks import FP32, assert_positions, assert_rows
 from tests.support.models import prompt_of
-from vllm_gaudi_logprobs.plugin.scheduler import status
+from vllm_gaudi_logprobs.plugin.features.http import STATUS_METHOD
 from vllm_gaudi_logprobs.scoring.ask import Ask
 
 PREFIX = prompt_of(64)
@@ -117,7 +117,7 @@ def test_any_other_scored_request_neither_reads_nor_supplies(new_loop, reused, o
 def test_an_unscored_request_cannot_reach_trusted_blocks(new_loop, reused):
     loop = new_loop()
     reused(loop, FIRST, 1, seed=1, temperature=0)  # as lm-eval sends it
-    salts = (None, loop.scheduler.score_keeper.reuse._space)
+    salts = (None, loop.scheduler.score_keeper.reuse.spaces._spaces[0])
     assert [reused(loop, FIRST, None, salt=salt) for salt in salts] == [0, 0]
     assert [reused(loop, FIRST, ask) for ask in (None, 1)] == [64, 64]
 
@@ -282,8 +282,8 @@ def test_the_plugins_own_question_to_the_workers_changes_nothing(new_loop, reuse
     reused(loop, FIRST, 1)
     core = core_of(loop)
     core.collective_rpc = functools.partial(EngineCore.collective_rpc, core)
-    core.model_executor.collective_rpc.return_value = ["fused"]
-    answer = getattr(EngineCore, status.METHOD)(core)
+    core.model_executor.collective_rpc.return_value = [("fused", {})]
+    answer = getattr(EngineCore, STATUS_METHOD)(core)
     assert (answer["scorer"], answer["reuse"]) == ("fused", "on") and answer["cache_bytes"] > 0
     assert reused(loop, FIRST, 1) == 64
 

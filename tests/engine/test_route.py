@@ -22,8 +22,8 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from tests.support.arrays import ask_for, rows_of_answer
 from vllm_gaudi_logprobs import settings
-from vllm_gaudi_logprobs.plugin import asks, results
 from vllm_gaudi_logprobs.plugin.server import answer
+from vllm_gaudi_logprobs.plugin.wire import asks, results
 from vllm_gaudi_logprobs.scoring.rows import Rows
 
 PATH = "/v1/prompt_logprobs"

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from tests.support.arrays import encode
-from vllm_gaudi_logprobs.plugin import asks, npy
-from vllm_gaudi_logprobs.plugin.server import schema
-from vllm_gaudi_logprobs.plugin.server.admission import Refusal
+from vllm_gaudi_logprobs.plugin.server import npy, schema
+from vllm_gaudi_logprobs.plugin.server.refusal import Refusal
+from vllm_gaudi_logprobs.plugin.wire import asks
 
 IDS = "prompt_logprob_token_ids"
 LIMITS = schema.Limits(vocab_size=100, max_model_len=50, max_logprobs=20, longest_token=4)

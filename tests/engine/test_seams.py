@@ -21,11 +21,12 @@ import pytest
 import torch
 
 import vllm_gaudi_logprobs
-from vllm_gaudi_logprobs.plugin import drift, features, seams, workarounds
+from vllm_gaudi_logprobs.plugin.features.core import CORE
+from vllm_gaudi_logprobs.plugin.patching import drift, order
 
 ROOT = Path(vllm_gaudi_logprobs.__file__).parent
 # `compat` looks before it uses, and the others run before the check or use no host.
-EXEMPT = {"compat.py", "drift.py", "hooks.py", "install.py", "late.py", "npy.py"}
+EXEMPT = {"compat.py", "drift.py", "hooks.py", "install.py", "finder.py", "npy.py"}
 FILES = [path for path in sorted((ROOT / "plugin").rglob("*.py")) if path.name not in EXEMPT]
 LIBRARIES = [*vars(builtins).values(), collections.OrderedDict, collections.deque, pathlib.Path]
 LIBRARIES += [asyncio.Future, contextvars.ContextVar, logging.Logger, struct.Struct, io.BytesIO]
@@ -37,7 +38,7 @@ LIBRARIES += [asyncio.Event, np.dtype, fastapi.Response()]
 
 def our_names():
     """Attributes that our own classes have, as fields, methods or assignments to `self`."""
-    paths = [*FILES, ROOT / "settings.py", *(ROOT / "scoring").glob("*.py")]
+    paths = [*FILES, ROOT / "__init__.py", ROOT / "settings.py", *(ROOT / "scoring").glob("*.py")]
     scopes = [pair for path in paths for pair in drift.scopes(path.read_bytes()).items()]
     return {
         name for owner, it in scopes if owner and not isinstance(it, str) for name in it.defined
@@ -45,7 +46,12 @@ def our_names():
 
 
 KNOWN = our_names() | {name for library in LIBRARIES for name in dir(library)}
-KNOWN |= {"score_keeper", "scoring_pipeline", "_rehearse"}  # ours, on the hosts' objects
+KNOWN |= {
+    "score_keeper",
+    "scoring_pipeline",
+    "_rehearse",
+    "unmended_faults",
+}  # ours, on upstream's objects
 # No class defines these. If they move, only scoring requests get an error, or the gather no vote.
 KNOWN |= {"engine_client", "openai_serving_completion", "openai_serving_models"}
 KNOWN |= {"compute_logits", "_gather_logits"}
@@ -53,10 +59,8 @@ KNOWN |= {"compute_logits", "_gather_logits"}
 
 def declared_for(path):
     """A workaround counts on its own seams and the core's alone."""
-    tables = [feature.seams for feature in features.ALL]
-    if path.stem in workarounds.declared():
-        tables = [seams.CORE, features.WORKAROUNDS[path.stem].seams]
-    pairs = [pair for table in tables for pair in table.items()]
+    features = [CORE, order.FAULTS[path.stem]] if path.stem in order.FAULTS else order.ALL
+    pairs = [pair for it in features for table in it.all_seams() for pair in table.items()]
     owners = {place.partition(":")[2] for place, _ in pairs}
     return owners | {name for _, declared in pairs for name in drift.members(declared)}
 
@@ -78,7 +82,7 @@ def used_in(tree):
                 root = root.value
             if getattr(root, "id", None) not in modules:
                 yield node.attr, False
-        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "around":
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "wrap":
             yield from ((arg.value, True) for arg in node.args if isinstance(arg, ast.Constant))
 
 
@@ -87,5 +91,5 @@ def test_every_name_of_a_host_is_declared(path):
     tree, declared = ast.parse(path.read_text()), declared_for(path)
     used = {name for name, is_sure in used_in(tree) if is_sure or name not in KNOWN}
     assert used - declared == set()
-    if path.stem in workarounds.declared():  # a fallback would hide a renamed attribute
+    if path.stem in order.FAULTS:  # a fallback would hide a renamed attribute
         assert not {"getattr", "hasattr"} & {getattr(node, "id", "") for node in ast.walk(tree)}

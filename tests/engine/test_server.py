@@ -14,7 +14,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from tests.engine.loop import Loop
 from tests.support.models import prompt_of
 from vllm_gaudi_logprobs import settings
-from vllm_gaudi_logprobs.plugin import seams
+from vllm_gaudi_logprobs.plugin.patching import seams
 from vllm_gaudi_logprobs.plugin.server import http
 from vllm_gaudi_logprobs.scoring.failure import Failure
 
@@ -44,7 +44,7 @@ def serve(engine, prompts, k, n=1, over_http=True):
         streams = [engine.generate({"prompt_token_ids": p}, params, "a") for p in prompts]
         outputs.extend([output for stream in streams async for output in stream])
 
-    asyncio.run((http._Middleware(route) if over_http else route)({}, None, None))
+    asyncio.run((http.Middleware(route) if over_http else route)({}, None, None))
     return outputs
 
 

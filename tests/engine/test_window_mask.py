@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from vllm_gaudi_logprobs.plugin.workarounds.worker import window_too_wide_across_chunks
+from vllm_gaudi_logprobs.plugin.faults.worker.window_too_wide_across_chunks import narrow
+from vllm_gaudi_logprobs.plugin.patching.hooks import wrap
 
 WINDOW, CONTEXT, TOKENS = 8, 10, 6
 
@@ -26,6 +27,6 @@ def test_only_a_token_beyond_the_window_is_closed(built, image):
         def _set_attn_bias_for_sliding_window(self, metadata, batch_size, seq_len, window_size):
             return SimpleNamespace(is_prompt=True, window_attn_bias=mask(built, image))
 
-    window_too_wide_across_chunks.patch(SimpleNamespace(HPUAttentionMetadataProcessor=Masks))
+    wrap(Masks, "_set_attn_bias_for_sliding_window", narrow)
     result = Masks()._set_attn_bias_for_sliding_window(None, 1, TOKENS, WINDOW)
     assert torch.equal(result.window_attn_bias, mask(WINDOW, image))

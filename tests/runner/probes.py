@@ -9,7 +9,8 @@ from tests.runner.environment import ROOT, examples
 from tests.runner.events import play
 from tests.support.recorder import Recorder
 from tests.support.sabotage import Sabotage
-from vllm_gaudi_logprobs.plugin import drift, seams
+from vllm_gaudi_logprobs.plugin.features.core import CORE
+from vllm_gaudi_logprobs.plugin.patching import drift, seams
 
 _start_up = None
 
@@ -224,7 +225,7 @@ def signatures(llm):
     return [
         {
             name: list(inspect.signature(getattr(owner, name)).parameters)
-            for name, parameters in drift.members(seams.CORE[seams.RUNNER]).items()
+            for name, parameters in drift.members(CORE.seams[seams.RUNNER]).items()
             if parameters is not None
         }
         for owner in (stock, runpy.run_path(str(path))["HPUModelRunner"])

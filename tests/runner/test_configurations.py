@@ -10,7 +10,8 @@ from tests.runner.harness import CONNECTOR, NGRAM, Engine
 from tests.support.arrays import ask_for
 from tests.support.models import Checkpoint, prompt_of
 from tests.support.renaming import assert_each_renaming_is_noticed
-from vllm_gaudi_logprobs.plugin import features
+from vllm_gaudi_logprobs.plugin.patching import plan
+from vllm_gaudi_logprobs.settings import Settings
 
 REQUESTS = [(prompt_of(600), 20), (prompt_of(31), 0), (prompt_of(50), None), (prompt_of(129), 1)]
 BATCHED = {"VLLM_PROMPT_BS_BUCKET_MAX": "4"}
@@ -197,7 +198,7 @@ def test_an_oversized_result_is_refused_offline(llama):
 
 
 def test_no_seam_has_drifted_and_renaming_any_member_is_noticed(tmp_path, monkeypatch):
-    assert features.drifted() == {}
+    assert [it.reasons for it in plan.decide(Settings()).values() if it.reasons] == []
     assert_each_renaming_is_noticed("vllm_gaudi", tmp_path, monkeypatch)
 
 

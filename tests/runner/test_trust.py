@@ -8,8 +8,8 @@ from tests.runner.events import add, flip_weights, pause_for_new_weights, send_n
 from tests.runner.families import FAMILIES
 from tests.runner.harness import CONNECTOR, NGRAM, Engine
 from tests.support.models import Checkpoint, prompt_of
-from vllm_gaudi_logprobs.plugin.late import after_import
-from vllm_gaudi_logprobs.plugin.seams import RUNNER_MODULE
+from vllm_gaudi_logprobs.plugin.patching.finder import after_import
+from vllm_gaudi_logprobs.plugin.patching.seams import RUNNER_MODULE
 from vllm_gaudi_logprobs.scoring.ask import Ask
 
 CONTEXT = prompt_of(260)
@@ -90,7 +90,7 @@ def test_a_start_offset_reads_no_block_that_a_windowed_decode_wrote(tmp_path):
 def _show_a_connector_no_caches():
     """The runner cannot lay a hybrid model's caches out for a connector, and stops at start-up."""
     after_import(
-        RUNNER_MODULE,
+        [RUNNER_MODULE],
         lambda module: setattr(module.HPUModelRunner, "get_kv_caches_4D", lambda *args: {}),
     )
 

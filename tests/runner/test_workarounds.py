@@ -4,6 +4,7 @@ So a case that no longer fails that way shows that upstream has fixed the fault.
 """
 
 import re
+import sys
 from functools import partial
 from importlib.metadata import version
 from types import SimpleNamespace
@@ -29,8 +30,9 @@ from tests.runner.harness import NGRAM, Engine
 from tests.support.checks import BF16
 from tests.support.models import Checkpoint, prompt_of
 from vllm_gaudi_logprobs import settings
-from vllm_gaudi_logprobs.plugin.features import WORKAROUNDS
-from vllm_gaudi_logprobs.plugin.workarounds.worker import window_on_every_layer as every_layer
+from vllm_gaudi_logprobs.plugin.faults.worker import window_on_every_layer as every_layer
+from vllm_gaudi_logprobs.plugin.patching.hooks import wrap
+from vllm_gaudi_logprobs.plugin.patching.order import WORKAROUNDS
 
 CASES = {}
 MERGED = {"VLLM_MERGED_PREFILL": "1"}
@@ -402,7 +404,11 @@ def test_case(name, is_on, llama, tmp_path):
 
 def test_every_workaround_in_a_worker_or_the_scheduler_has_a_case():
     """Those in the API server are switched off in the tests of the server and of the options."""
-    wanted = {name for name, it in WORKAROUNDS.items() if "server." not in str(it.patches)}
+    wanted = {
+        name
+        for name, it in WORKAROUNDS.items()
+        if re.search(r"\.(worker|scheduler)\.", it.patches[0].hook.__module__)
+    }
     assert wanted <= {name.partition("__")[0] for name in CASES}
 
 
@@ -435,7 +441,7 @@ def test_the_window_workarounds_compile(tmp_path):
 
 
 @pytest.mark.parametrize(("tokens", "is_masked"), [(4096, False), (8192, True), (32768, False)])
-def test_a_long_first_chunk_gets_no_mask_that_stock_does_without(tokens, is_masked):
+def test_a_long_first_chunk_gets_no_mask_that_stock_does_without(tokens, is_masked, monkeypatch):
     first = SimpleNamespace(is_prompt=True, attn_bias=None, window_attn_bias=None)
     first.context_lens_tensor = torch.zeros(1, dtype=torch.int32, device="meta")
 
@@ -445,9 +451,9 @@ def test_a_long_first_chunk_gets_no_mask_that_stock_does_without(tokens, is_mask
         def process_metadata(self, metadata, *sizes):
             return metadata
 
-    host = SimpleNamespace(HPUAttentionMetadataProcessor=Masks)
-    host.custom_tuple_replace = lambda *_, **fields: SimpleNamespace(**fields)
-    every_layer.patch(host)
+    module = SimpleNamespace(custom_tuple_replace=lambda *_, **fields: SimpleNamespace(**fields))
+    monkeypatch.setitem(sys.modules, "vllm_gaudi.v1.worker.hpu_model_runner", module)
+    wrap(Masks, "process_metadata", every_layer.with_window)
     result = Masks().process_metadata(first, 1, tokens, "meta", torch.bfloat16)
     assert (result.window_attn_bias is not None) == is_masked
 

@@ -5,7 +5,7 @@ import io
 
 import numpy as np
 
-from vllm_gaudi_logprobs.plugin import asks, results
+from vllm_gaudi_logprobs.plugin.wire import asks, results
 from vllm_gaudi_logprobs.scoring.ask import Ask
 from vllm_gaudi_logprobs.scoring.rows import Rows
 

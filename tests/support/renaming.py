@@ -2,19 +2,20 @@
 
 import ast
 import functools
+import importlib.util
 import re
 
-from vllm_gaudi_logprobs.plugin import drift, features
+from vllm_gaudi_logprobs.plugin.patching import drift, order
 
 
 def assert_each_renaming_is_noticed(package, folder, monkeypatch):
     copy = folder / "copy.py"
-    seams = {seam for feature in features.ALL for seam in feature.seams.items()}
+    seams = {seam for it in order.ALL for table in it.all_seams() for seam in table.items()}
     for place, declared in sorted(seam for seam in seams if seam[0].startswith(package)):
         assert list(drift.check({place: declared})) == []
         module, _, owner = place.partition(":")
         while isinstance(home := drift.scopes(drift.source_of(module).read_bytes())[owner], str):
-            module = home
+            module = importlib.util.resolve_name(home, module.rpartition(".")[0])
         names = drift.members(declared)
         source = _parts_that_name(drift.source_of(module), owner, names)
         for name in names:

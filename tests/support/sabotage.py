@@ -7,7 +7,7 @@ class Sabotage(Recorder):
     """`faults` is the stand-in's module of that name. With `target` None, it only counts calls."""
 
     # A workaround's ops are part of the runner's own step, where an error stops stock too.
-    NOT_OURS = (*Recorder.NOT_OURS, "vllm_gaudi_logprobs.plugin.workarounds")
+    NOT_OURS = (*Recorder.NOT_OURS, "vllm_gaudi_logprobs.plugin.faults")
 
     def __init__(self, faults, target=None, is_late=True):
         super().__init__()

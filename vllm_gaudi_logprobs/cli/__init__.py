@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
-from . import doctor, verify
+from . import verify
 from .errors import fail, needs_extra, note
 
 _URL = "its API key is read from VLLM_API_KEY"
@@ -39,6 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # paths and names may be in any script
         sys.stdout.reconfigure(errors="backslashreplace")
     if options.command == "doctor":
+        from . import doctor  # it reads vLLM's source, which the other commands need not
+
         return doctor.run(options.json, options.verbose)
     try:
         if options.command == "verify":

@@ -9,11 +9,15 @@ from collections.abc import Iterator
 from dataclasses import astuple
 from typing import Any
 
-from .. import settings
-from ..plugin import drift, features, workarounds
+from .. import __version__, settings
+from ..plugin.features import arrays
+from ..plugin.features.core import CORE
+from ..plugin.patching import plan
+from ..plugin.patching.order import ALL, WORKAROUNDS
+from ..plugin.patching.plan import State
 from .errors import print_if_possible
 
-_DISTRIBUTIONS = ("vllm-gaudi-logprobs", "vllm", "vllm-gaudi", "torch", "habana-torch-plugin")
+_DISTRIBUTIONS = ("vllm", "vllm-gaudi", "torch", "habana-torch-plugin")
 _MODULES = {
     "vllm": "vLLM",
     "vllm_gaudi": "vllm-gaudi",
@@ -29,14 +33,15 @@ _RUST = (
 
 def run(as_json: bool, is_verbose: bool) -> int:
     report: dict[str, Any] = {"versions": {}, "mode": None, "settings": None}
-    report |= {"problems": [], "drift": [], "warnings": [], "array_route": None, "workarounds": []}
+    report |= {"problems": [], "drift": [], "warnings": [], "array_route": None}
+    report |= {"workarounds": [], "patches": []}
     try:
         _examine(report)
     except Exception as error:  # a broken installation is what this command is for
         report["problems"].append(f"The installation cannot be read ({error!r}). Reinstall it.")
     code = 1 if report["problems"] else 2 if report["drift"] else 0
     report = {"active": code == 0, **report}
-    text = json.dumps(report, indent=2) if as_json else "\n".join(_lines(report))
+    text = json.dumps(report, indent=2) if as_json else "\n".join(_lines(report, is_verbose))
     print_if_possible(f"{text}\n")
     return code
 
@@ -44,12 +49,13 @@ def run(as_json: bool, is_verbose: bool) -> int:
 def _examine(report: dict[str, Any]) -> None:
     lazy = os.environ.get("PT_HPU_LAZY_MODE", "").strip() not in ("", "0")
     report["mode"] = "lazy" if lazy else "eager"
-    report["versions"] = {name: _version(name) for name in _DISTRIBUTIONS}
-    problems, unwanted = report["problems"], set()
+    report["versions"] = {"vllm-gaudi-logprobs": __version__}
+    report["versions"] |= {name: _version(name) for name in _DISTRIBUTIONS}
+    problems, values = report["problems"], settings.Settings()
     try:
         values = settings.parse(os.environ)
         report["settings"] = dict(zip(settings.NAMES, astuple(values), strict=True))
-        unwanted = features.switched_off(values)
+        plan.check_names(values)
         if values.scorer == "stock":
             problems.append(f"{settings.SCORER} is stock. Unset it.")
     except settings.SettingsError as error:
@@ -58,23 +64,29 @@ def _examine(report: dict[str, Any]) -> None:
     missing = [name for module, name in _MODULES.items() if not importlib.util.find_spec(module)]
     problems += [f"{name} is not installed in this Python. Follow {_GUIDE}." for name in missing]
     _examine_entry_points(report)
-    off = {} if missing else features.drifted()
-    report["drift"] = off.pop(features.CORE, [])
-    if not report["drift"]:
-        report["warnings"] += [it.describe_off(off[it]) for it in off if it not in unwanted]
-    for name, (_, it) in workarounds.declared().items():
-        is_on = not (problems or report["drift"] or features.WORKAROUNDS[name] in {*off, *unwanted})
-        facts = {"symptom": it.symptom, "releases": it.releases, "upstream": it.upstream}
-        report["workarounds"].append({"name": name, "on": is_on, **facts})
-    if _uses_rust_front_end():
+    verdicts = {} if missing else plan.decide(values)
+    report["drift"] = verdicts[CORE].reasons if verdicts else []
+    if problems or report["drift"]:
+        verdicts = {}  # nothing is patched
+    for feature, verdict in verdicts.items():
+        if verdict.state is State.DRIFTED:
+            report["warnings"].append(verdict.describe_drift(feature))
+    states = {it: verdicts[it].state.value if verdicts else "the plugin is off" for it in ALL}
+    in_use = [it for it in ALL if states[it] == State.ON.value]
+    for name, it in WORKAROUNDS.items():
+        facts = {"symptom": it.without, "releases": it.releases, "upstream": it.upstream}
+        report["workarounds"].append(
+            {"name": name, "on": it in in_use, "state": states[it], **facts}
+        )
+    report["patches"] = [
+        {"target": f"{patch.place}.{patch.attribute}", "by": it.name, "purpose": patch.purpose}
+        for it in in_use
+        for patch in it.patches
+    ]
+    if arrays.uses_rust_front_end():
         report["warnings"].append(_RUST)
-    is_barred = problems or report["drift"] or features.ARRAYS in off or _uses_rust_front_end()
-    if report["array_route"] and is_barred:
+    if report["array_route"] and (arrays.ARRAYS not in in_use or arrays.uses_rust_front_end()):
         report["array_route"]["on"] = False
-
-
-def _uses_rust_front_end() -> bool:
-    return os.environ.get("VLLM_USE_RUST_FRONTEND", "").strip() not in ("", "0")
 
 
 def _examine_entry_points(report: dict[str, Any]) -> None:
@@ -121,7 +133,7 @@ def _examine_entry_points(report: dict[str, Any]) -> None:
             )
         allowed += [point.name for point in points if point.name in chosen]
     route = names("vllm_gaudi_logprobs", "endpoint")
-    if route and drift.source_of("vllm.plugins.endpoint_plugins").exists():
+    if route and arrays.can_be_loaded():
         value = ",".join(dict.fromkeys(allowed + route))
         report["array_route"] = {"on": route[0] in allowed, "VLLM_PLUGINS": value}
 
@@ -133,29 +145,39 @@ def _version(distribution: str) -> str | None:
         return None
 
 
-def _lines(report: dict[str, Any]) -> Iterator[str]:
+def _lines(report: dict[str, Any], is_verbose: bool) -> Iterator[str]:
+    yield f"`vllm serve` would {'' if report['active'] else 'NOT '}use the plugin."
+    yield from (f"- {problem}" for problem in report["problems"])
+    yield from (f"- Drifted: {seam}." for seam in report["drift"])
+    if report["drift"]:
+        yield plan.REMEDY
+    yield from (f"- Warning: {warning}." for warning in report["warnings"])
+    yield from _route_lines(report)
+    yield ""
     facts = {**report["versions"], "execution mode": report["mode"], **(report["settings"] or {})}
     for name, value in facts.items():
-        yield f"{name:38} {'not installed' if value is None else value}"
-    yield "\nWorkarounds, and what can happen without each:"
-    for it in report["workarounds"]:
-        yield f"{'on' if it['on'] else 'OFF':3} {it['name']}: {it['symptom']}"
-    yield f"\n`vllm serve` would {'' if report['active'] else 'NOT '}use the plugin."
-    for problem in report["problems"]:
-        yield f"- {problem}"
-    for seam in report["drift"]:
-        yield f"- Drifted: {seam}."
-    if report["drift"]:
-        yield features.REMEDY
-    for warning in report["warnings"]:
-        yield f"- Warning: {warning}."
+        yield f"{name:41} {'not installed' if value is None else value}"
+    if report["active"]:
+        yield "\nWorkarounds, and what can happen without each:"
+        for it in report["workarounds"]:
+            state = "" if it["on"] else f" ({it['state']})"
+            yield f"{'on' if it['on'] else 'OFF':3} {it['name']}: {it['symptom']}{state}"
+    if is_verbose and report["patches"]:
+        yield "\nPatched attributes. Under each, a later line wraps an earlier one:"
+        for target in sorted({it["target"] for it in report["patches"]}):
+            yield target
+            patches = (it for it in report["patches"] if it["target"] == target)
+            yield from (f"    {it['by']}: {it['purpose']}" for it in patches)
+
+
+def _route_lines(report: dict[str, Any]) -> Iterator[str]:
     route = report["array_route"]
-    is_named = features.ARRAYS_ENTRY_POINT in os.environ.get("VLLM_PLUGINS", "").split(",")
+    is_named = arrays.ENTRY_POINT in os.environ.get("VLLM_PLUGINS", "").split(",")
     if route is None:
         yield "\nPOST /v1/prompt_logprobs is off. It needs vLLM 0.26 or later, and the plugin."
     elif route["on"]:
         yield "\nVLLM_PLUGINS turns POST /v1/prompt_logprobs on."
-    elif is_named or _uses_rust_front_end():
+    elif is_named or arrays.uses_rust_front_end():
         yield "\nPOST /v1/prompt_logprobs is off for the reasons above."
     else:
         yield "\nPOST /v1/prompt_logprobs is off. To turn it on and keep every other plugin:"

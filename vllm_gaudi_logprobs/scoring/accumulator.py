@@ -26,10 +26,6 @@ class Accumulator:
             with suppress(MemoryError):
                 self._rows = Rows.allocate(len(self._positions), ask)
 
-    @property
-    def is_refused(self) -> bool:
-        return self._rows is None
-
     def write(self, positions: range, piece: Piece) -> None:
         """A recompute writes over its rows. `positions` may begin before the first one asked."""
         skipped = max(0, self._positions.start - positions.start)
@@ -46,12 +42,16 @@ class Accumulator:
             self._rows = self._rows._replace(token_ids=ids, scores=scores)
         self._view(self._rows, wanted).fill(piece.rows.cut(skipped, len(wanted)))
 
-    def read(self, positions: range | None = None) -> Rows | Failure:
-        """A view of these rows, or of all, unless one of them is missing or unsound."""
+    def read(self) -> Rows | Failure:
+        """All the rows, unless one of them is missing or unsound."""
         if self._rows is None:
             return Failure.HOST_MEMORY
-        rows = self._rows if positions is None else self._view(self._rows, positions)
-        return rows if rows.is_sound else self._failure
+        return self._rows if self._rows.is_sound else self._failure
+
+    def first_bad_position(self) -> int:
+        """The place in the prompt of the first token whose row is missing or unsound."""
+        row = 0 if self._rows is None else int(self._rows.ranks.astype(bool).argmin())
+        return self._positions.start + row + 1
 
     def _view(self, rows: Rows, positions: range) -> Rows:
         return rows.cut(positions.start - self._positions.start, len(positions))

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-ROW_STEP = 128
+from ..settings import ROW_STEP
+
 _K_STEPS = (0, 1, 8, 32, 128, 512, 2048)
 _MAX_TENSOR_BYTES = 2**31 - 1  # larger tensors are reported to fail on the device
 

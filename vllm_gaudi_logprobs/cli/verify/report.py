@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...plugin.reuse_state import ReuseState
+from ...plugin.wire.reuse_state import ReuseState
 from .. import plots
 from .verdict import Case
 

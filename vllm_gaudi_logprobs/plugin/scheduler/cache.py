@@ -31,8 +31,8 @@ class _Entry(NamedTuple):
 
 
 class ScoreCache:
-    def __init__(self, max_bytes: int) -> None:
-        self.max_bytes, self.nbytes = max_bytes, 0
+    def __init__(self, max_bytes: int, max_blocks: int) -> None:
+        self.max_bytes, self._max_blocks, self.nbytes = max_bytes, max_blocks, 0
         self._entries: OrderedDict[Key, _Entry] = OrderedDict()  # the least recently used first
 
     def get(self, key: Key, ask: Ask) -> Rows | None:
@@ -67,7 +67,7 @@ class ScoreCache:
         self.remove([key])
         self._entries[key] = entry
         self.nbytes += entry.nbytes
-        while self.nbytes > self.max_bytes:
+        while self.nbytes > self.max_bytes or len(self._entries) > self._max_blocks:
             self.nbytes -= self._entries.popitem(last=False)[1].nbytes
 
     def _touch(self, keys: Sequence[Key]) -> None:

@@ -5,15 +5,16 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from vllm.v1.engine import FinishReason
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.request import RequestStatus
 
 from ...log import report
 from ...scoring.failure import Failure
 from ...scoring.rows import Rows
-from .. import asks, compat, results
-from ..seams import Request, Scheduler
+from ..patching import compat
+from ..patching.seams import Request, Scheduler
+from ..wire import asks, results
 from .pending import PendingScores
 
 
@@ -25,12 +26,40 @@ def deliver(scheduler: Scheduler, request: Request, pending: PendingScores, outp
             return
     except MemoryError:  # arrays that are not contiguous are copied on their way out
         result = Failure.HOST_MEMORY
-    report(result.label, f"request {request.request_id!r} gets no prompt logprobs: {result.value}")
+    where = ""
+    if result is Failure.NAN:
+        where = f" The first bad position is {pending.accumulator.first_bad_position()}."
+    why = f"{result.value}{where}"
+    report(result.label, f"request {request.request_id!r} gets no prompt logprobs: {why}")
+    _fail(scheduler, request, pending, output, result.label, f"{result.message}{where}")
+
+
+def refuse(scheduler: Scheduler, request: Request, pending: PendingScores, why: str) -> Any:
+    """Ends a request that a known fault reaches, and returns the output that says so."""
+    output = EngineCoreOutput(request.request_id, [])
+    message = f"The request is refused ({asks.KNOWN_FAULT}), as its scores would be wrong. {why}"
+    _fail(scheduler, request, pending, output, asks.KNOWN_FAULT, message)
+    return output
+
+
+def send(batches: dict[int, Any], client: int, output: Any) -> None:
+    compat.append_output(batches.setdefault(client, EngineCoreOutputs()), output)
+
+
+def _fail(
+    scheduler: Scheduler,
+    request: Request,
+    pending: PendingScores,
+    output: Any,
+    label: str,
+    message: str,
+) -> None:
     scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
-    output.new_token_ids, output.new_logprobs = [], None
-    output.finish_reason, output.stop_reason = FinishReason.ERROR, result.message
-    output.kv_transfer_params = (output.kv_transfer_params or {}) | {asks.FAILURE_KEY: result.label}
-    if params.prompt_logprobs is not None:
+    output.new_token_ids = []
+    compat.drop_sampled_logprobs(output)
+    output.finish_reason, output.stop_reason = FinishReason.ERROR, message
+    output.kv_transfer_params = (output.kv_transfer_params or {}) | {asks.FAILURE_KEY: label}
+    if request.sampling_params.prompt_logprobs is not None:
         targets = pending.prompt[pending.ask.start + 1 :]
         output.new_prompt_logprobs_tensors = _tensors(Rows.filler(targets))
 

@@ -2,20 +2,22 @@
 
 from ... import settings
 from ...log import logger
-from .. import features, workarounds
-from ..install import install
-from ..reuse_state import ReuseState
-from ..seams import Scheduler
+from ..features.reuse import REUSE
+from ..patching import plan
+from ..patching.order import WORKAROUNDS
+from ..patching.seams import Scheduler
+from ..wire.reuse_state import ReuseState
 
 
 def decide(scheduler: Scheduler) -> ReuseState:
     model, manager = scheduler.vllm_config.model_config, scheduler.kv_cache_manager
     lacking = [
         name
-        for name, (_, workaround) in workarounds.declared().items()
-        if features.WORKAROUNDS[name] not in install() and workaround.guards_reuse(model)
+        for name, fault in WORKAROUNDS.items()
+        if plan.applied[fault].state not in (plan.State.ON, plan.State.NOT_NEEDED)
+        and fault.guards_reuse(model)
     ]
-    if features.REUSE not in install():
+    if not plan.is_on(REUSE):
         state = ReuseState.DRIFT
     elif model.attention_chunk_size or {"FullAttentionManager"} != {
         # vllm-gaudi keeps every block of a sliding-window layer, so those count as full here.

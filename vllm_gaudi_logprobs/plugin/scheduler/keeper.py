@@ -4,29 +4,24 @@ The runner cannot do this: it has no error channel, does not see reused rows, an
 the scheduler will discard a token.
 """
 
-import secrets
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from vllm.v1.request import RequestStatus
 
 from ...scoring.accumulator import Piece
+from ...scoring.ask import Ask
 from ...scoring.failure import Failure
 from ...scoring.layout import Chunk
-from .. import compat
-from ..asks import ask_of, is_prefilled_elsewhere
-from ..hooks import Call, after_init, around
-from ..reuse_state import ReuseState
-from ..seams import Request, Scheduler, Step
+from ..patching import compat
+from ..patching.seams import Request, Scheduler, Step
+from ..wire.asks import ask_of, is_prefilled_elsewhere
+from ..wire.reuse_state import ReuseState
 from . import delivery, eligibility
 from .pending import PendingScores
-from .reuse import Reuse, rehash
-
-
-def patch(module: Any) -> None:
-    @after_init(module.Scheduler)
-    def start(scheduler: Scheduler) -> None:
-        scheduler.score_keeper = ScoreKeeper(scheduler)
+from .reuse import Reuse
+from .spaces import new_space, rehash
+from .workers import Workers
 
 
 class _Scheduled(NamedTuple):
@@ -41,64 +36,64 @@ class ScoreKeeper:
         # An entry ends at delivery, or with its request, however that ends.
         self.pending: WeakKeyDictionary[Request, PendingScores] = WeakKeyDictionary()
         self._in_flight: dict[int, dict[str, _Scheduled]] = {}  # by the step's id
-        self.scorer_names: list[str | None] = []  # of the workers, once `status` has asked them
-        self.known_faults: dict[str, str] = {}  # likewise: each one's effect, by its name
+        self._refused: list[tuple[int, Any]] = []  # a client's index, and the output for it
+        self.workers = Workers()
         self.reuse_state = eligibility.decide(scheduler)
         self.reuse = Reuse(scheduler) if self.reuse_state is ReuseState.ON else None
-        around(scheduler, "add_request")(self._on_add)
-        around(scheduler, "schedule")(self._on_schedule)
-        around(scheduler, "update_from_output")(self._on_output)
-        if scheduler.connector is not None:
-            around(scheduler.connector, "get_num_new_matched_tokens")(self._on_connector_lookup)
 
-    def _on_add(self, call: Call, request: Request) -> Any:
-        vocab_size, pending = self._scheduler.vllm_config.model_config.get_vocab_size(), None
-        if ask := ask_of(request.sampling_params, vocab_size):
-            pending = self.pending[request] = PendingScores(request.prompt_token_ids or [], ask)
+    def ask_of(self, request: Request) -> Ask | None:
+        vocab_size = self._scheduler.vllm_config.model_config.get_vocab_size()
+        return ask_of(request.sampling_params, vocab_size)
+
+    def on_add(self, request: Request) -> None:
+        if ask := self.ask_of(request):
+            self.pending[request] = PendingScores(request.prompt_token_ids or [], ask)
             compat.allow_cache_hit(request, False)  # a hit would leave rows uncomputed
             may_be_hybrid = self.reuse_state in (ReuseState.MODEL, ReuseState.DRIFT)
             if may_be_hybrid and self._scheduler.connector is not None:
                 # Behind a connector, vLLM gives a hybrid model its hit whatever the request allows.
-                rehash(request, secrets.token_hex(16))
+                rehash(request, new_space())
         if self.reuse:
-            self.reuse.on_add(request, pending)
-        return call()
+            self.reuse.on_add(request, self.pending.get(request))
 
-    def _on_connector_lookup(self, call: Call, request: Request) -> Any:
-        # Connectors keep state from being asked. Being asked and then given no tokens to load is
-        # what they also meet inside vLLM's `MultiConnector`.
-        matched, is_async = call()
-        if matched and request in self.pending and not is_prefilled_elsewhere(request):
-            return 0, False
-        return matched, is_async
+    def refuse_if_reached(self, request: Request) -> None:
+        """Ends the request before it runs. The next step, which may be empty, tells its client."""
+        if request in self.pending and (why := self.workers.refusal_of(request)):
+            output = delivery.refuse(self._scheduler, request, self.pending.pop(request), why)
+            self._refused.append((request.client_index, output))
 
-    def _on_schedule(self, call: Call) -> Step:
-        step, scored = call(), {}
+    def must_compute(self, request: Request) -> bool:
+        return request in self.pending and not is_prefilled_elsewhere(request)
+
+    def on_step(self, step: Step) -> None:
+        scored = self._in_flight[id(step)] = {}
         for req_id, length in step.num_scheduled_tokens.items():
             if pending := self.pending.get(request := self._scheduler.requests[req_id]):
                 start = request.num_computed_tokens - length  # the step is already counted
                 chunk = Chunk(req_id, pending.prompt, pending.ask, start, length)
                 scored[req_id] = _Scheduled(request, chunk, request.num_preemptions)
-        self._in_flight[id(step)] = scored
-        return step
 
-    def _on_output(self, call: Call, scheduler_output: Step, model_runner_output: Any) -> Any:
-        scored = self._in_flight.pop(id(scheduler_output), {})
-        if pieces := model_runner_output.prompt_logprobs_dict:
-            model_runner_output.prompt_logprobs_dict = {}
+    def gather(self, step: Step, runner_output: Any) -> dict[str, Request]:
+        """Takes the rows out of a step's output. Returns the step's scored requests."""
+        scored = self._in_flight.pop(id(step), {})
+        if pieces := runner_output.prompt_logprobs_dict:
+            runner_output.prompt_logprobs_dict = {}
         for req_id, scheduled in scored.items():
-            self._gather(scheduled, pieces.get(req_id))
-        batches = call()  # frees the KV blocks of the requests that end
+            self._gather_piece(scheduled, pieces.get(req_id))
+        return {req_id: scheduled.request for req_id, scheduled in scored.items()}
+
+    def deliver(self, scored: dict[str, Request], batches: dict[int, Any]) -> None:
+        """`batches` has the step's outputs for each client."""
         for batch in batches.values() if scored else ():
             for sent in batch.outputs:
-                if sent.new_token_ids and sent.request_id in scored:
-                    request = scored[sent.request_id].request
-                    if pending := self.pending.pop(request, None):
-                        delivery.deliver(self._scheduler, request, pending, sent)
-        return batches
+                request = scored.get(sent.request_id) if sent.new_token_ids else None
+                if request and (pending := self.pending.pop(request, None)):
+                    delivery.deliver(self._scheduler, request, pending, sent)
+        while self._refused:
+            delivery.send(batches, *self._refused.pop(0))
 
-    def _gather(self, scheduled: _Scheduled, piece: object) -> None:
-        """Takes one step's rows. At the prompt's end they decide what becomes of its KV blocks."""
+    def _gather_piece(self, scheduled: _Scheduled, piece: object) -> None:
+        """At the prompt's end, its rows decide what becomes of its KV blocks."""
         request, chunk, preemptions = scheduled
         if (pending := self.pending.get(request)) is None:  # delivered since it was scheduled
             return

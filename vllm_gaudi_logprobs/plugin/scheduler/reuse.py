@@ -1,15 +1,14 @@
 """Lets a trusted request hit KV blocks of other trusted requests, as far as their rows are kept.
 
 A request is trusted if it is scored and never decodes, so that only a prefill touches its blocks.
-Trusted requests hash their blocks in a space of their own, which changes whenever the weights may
-have. A block enters the prefix cache only once its request has got sound scores.
+Trusted requests hash their blocks in a space of their own. A block enters the prefix cache only
+once its request has got sound scores.
 """
 
-import secrets
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from vllm.v1.request import RequestStatus
 
@@ -17,28 +16,20 @@ from ... import settings
 from ...scoring.accumulator import Piece
 from ...scoring.failure import Failure
 from ...scoring.rows import Rows
-from .. import compat
-from ..asks import is_prefilled_elsewhere
-from ..hooks import Call, around
-from ..seams import Request, Scheduler
+from ..patching import compat
+from ..patching.seams import Request, Scheduler, Step
+from ..wire.asks import is_prefilled_elsewhere
 from .cache import Key, ScoreCache, serves
 from .pending import PendingScores
-
-
-def rehash(request: Request, space: str) -> None:
-    """The client's salt is put back, so connectors see it and nobody sees the space's name."""
-    salt, lora = request.cache_salt, request.lora_request
-    # vLLM's own hash knows an adapter by its name alone.
-    request.cache_salt = repr((space, salt, lora and (lora.lora_int_id, lora.lora_path)))
-    request.block_hashes.clear()
-    request.update_block_hashes()
-    request.cache_salt = salt
+from .spaces import Spaces, adapter_of, rehash
+from .turns import Turns
 
 
 def _is_trusted(request: Request) -> bool:
     """A seeded draw depends on how many chunks its prompt had, so a hit would change it."""
     is_seeded = request.sampling_params.seed is not None and request.sampling_params.temperature
-    return request.max_tokens == 1 and not is_seeded and not is_prefilled_elsewhere(request)
+    reloads = request.lora_request and request.lora_request.load_inplace
+    return request.max_tokens == 1 and not (is_seeded or reloads or is_prefilled_elsewhere(request))
 
 
 @dataclass
@@ -53,99 +44,85 @@ class _Trusted:
 class Reuse:
     def __init__(self, scheduler: Scheduler) -> None:
         manager = scheduler.kv_cache_manager
-        self.cache = ScoreCache(settings.load().cache_mb * 2**20)
+        self.scheduler = scheduler
+        # Rows can be served only beside their KV block. Twice as many leaves room for the two
+        # caches to evict in different orders.
+        most_blocks = 2 * manager.block_pool.num_gpu_blocks
+        self.cache = ScoreCache(settings.load().cache_mb * 2**20, most_blocks)
+        self.spaces, self.turns = Spaces(scheduler, self.cache.clear), Turns(scheduler)
+        self.longest_hit: int | None = None  # in tokens, during a trusted request's lookup
         self._block: int = manager.block_pool.hash_block_size
         # With drafts, vLLM takes a prompt with one token left for a decode, and pads it.
         self._least_computed = 2 if scheduler.vllm_config.speculative_config else 1
-        self._space = secrets.token_hex(16)
         self._trusted = weakref.WeakKeyDictionary[Request, _Trusted]()
         self._writers = weakref.WeakValueDictionary[bytes, Request]()  # by the block's hash
-        self._reloading = weakref.WeakSet[Request]()
-        self._most_cached: int | None = None  # tokens, during a trusted request's lookup
-        self._cache_blocks = manager.coordinator.cache_blocks
-        around(manager, "get_computed_blocks")(self._on_lookup)
-        around(manager.coordinator, "find_longest_cache_hit")(self._on_search)
-        around(manager, "allocate_slots")(self._on_allocate)
-        around(manager.coordinator, "cache_blocks")(self._on_cache_blocks)
-        around(scheduler, "reset_prefix_cache")(self.on_new_weights)
-        around(scheduler, "set_pause_state")(self.on_new_weights)
-        compat.pass_over(scheduler, self._must_wait)
+        self._cache_blocks = manager.coordinator.cache_blocks  # as it is before our patch
 
-    def on_new_weights(self, call: Call = lambda: None) -> Any:
-        """Goes around anything that may change the weights. Older blocks become unreachable."""
-        self._space = secrets.token_hex(16)
-        self.cache.clear()
-        return call()
+    def trusts(self, request: Request) -> bool:
+        return request in self._trusted
 
     def on_add(self, request: Request, pending: PendingScores | None) -> None:
-        if request.lora_request and request.lora_request.load_inplace:
-            self._reloading.add(request)  # any of its steps may read the adapter's files again
-            self.on_new_weights()
-        elif pending and _is_trusted(request):
+        self.spaces.on_add(request)
+        if pending and _is_trusted(request):
             self._trusted[request] = _Trusted(pending)
             compat.allow_cache_hit(request, True)
 
+    def on_step(self, step: Step) -> None:
+        if self.spaces.may_evict:
+            requests = (self.scheduler.requests[req_id] for req_id in step.num_scheduled_tokens)
+            self.spaces.on_step(set(map(adapter_of, requests)) - {0})
+
     def on_result(self, request: Request, result: Rows | Failure) -> None:
         """The request's last chunk has been computed, and it still has its blocks."""
-        trusted = self._trusted.get(request)
-        if trusted is None or trusted.space != self._space:
+        if not self._shares(request):
             return
         keys = [self._key(request, index) for index in range(self._usable_blocks(request))]
         if isinstance(result, Failure):
             self.cache.remove(keys)
         else:
             self._cache_blocks(request, request.num_prompt_tokens)
-            self.cache.keep(keys, self._block, trusted.pending.ask, result)
+            self.cache.keep(keys, self._block, self._trusted[request].pending.ask, result)
 
-    def _on_cache_blocks(self, call: Call, request: Request) -> Any:
-        return None if request in self._trusted else call()
-
-    def _on_lookup(self, call: Call, request: Request) -> Any:
-        if (trusted := self._trusted.get(request)) is None:
-            return call()
-        ask, count = trusted.pending.ask, 0
-        if self._joins(request, trusted):
-            usable = self._usable_blocks(request)
-            count = min(ask.start // self._block, usable)  # blocks below the start need no rows
-            while count < usable and self.cache.get(self._key(request, count), ask) is not None:
-                count += 1
-        self._most_cached = count * self._block
+    @contextmanager
+    def looking_up(self, request: Request) -> Iterator[None]:
+        """Limits a trusted request's hit to the run of blocks whose rows are kept."""
+        if trusted := self._trusted.get(request):
+            ask, count = trusted.pending.ask, 0
+            if self._joins(request, trusted):
+                usable = self._usable_blocks(request)
+                count = min(ask.start // self._block, usable)  # earlier blocks need no rows
+                while count < usable and self.cache.get(self._key(request, count), ask) is not None:
+                    count += 1
+            self.longest_hit = count * self._block
         try:
-            return call()
+            yield
         finally:
-            self._most_cached = None
+            self.longest_hit = None
 
-    def _on_search(self, call: Call, block_hashes: Any, max_cache_hit_length: int) -> Any:
-        if self._most_cached is None:
-            return call()
-        return call(max_cache_hit_length=min(max_cache_hit_length, self._most_cached))
-
-    def _on_allocate(
-        self, call: Call, request: Request, num_new_tokens: int, num_new_computed_tokens: int = 0
-    ) -> Any:
-        blocks = call()
-        if blocks is None or (trusted := self._trusted.get(request)) is None:
-            return blocks
+    def on_allocated(self, request: Request, hit: int, end: int) -> None:
+        """The request has hit so many tokens, and this step computes it up to `end`."""
+        if (trusted := self._trusted.get(request)) is None:
+            return
         pending, size = trusted.pending, self._block
-        for index in range(pending.ask.start // size, num_new_computed_tokens // size):
+        for index in range(pending.ask.start // size, hit // size):
             rows = self.cache.get(self._key(request, index), pending.ask)
             pending.accumulator.write(range(index * size, (index + 1) * size), Piece(rows))
-        end = request.num_computed_tokens + num_new_computed_tokens + num_new_tokens
         trusted.is_ending = end >= request.num_prompt_tokens
-        if trusted.is_ending and trusted.space == self._space:
-            for block_hash in request.block_hashes[num_new_computed_tokens // size :]:
+        if trusted.is_ending and self._shares(request):
+            for block_hash in request.block_hashes[hit // size :]:
                 self._writers[block_hash] = request
-        return blocks
 
-    def _must_wait(self, request: Request) -> bool:
-        """Whether a request that is about to end will leave blocks that this one can use.
-
-        It waits again only for a longer prefix, so a writer that fails holds nobody up for long.
-        """
-        if (trusted := self._trusted.get(request)) is None or not self._joins(request, trusted):
+    def passes_over(self, request: Request) -> bool:
+        """Whether the request should wait for another that will soon leave blocks for it."""
+        trusted = self._trusted.get(request)
+        if not (trusted and self._joins(request, trusted)):
             return False
-        if self._is_ending(trusted.awaited()):
-            return True
+        if not (self._is_ending(trusted.awaited()) or self._finds_writer(request, trusted)):
+            return False
+        return self.turns.hold(request, trusted.blocks_awaited)
+
+    def _finds_writer(self, request: Request, trusted: _Trusted) -> bool:
+        """A request waits again only for a longer prefix, so failing writers cannot hold it up."""
         ask = trusted.pending.ask
         for index in reversed(range(trusted.blocks_awaited, self._usable_blocks(request))):
             writer = self._writers.get(request.block_hashes[index])
@@ -161,14 +138,16 @@ class Reuse:
         is_running = writer is not None and writer.status == RequestStatus.RUNNING
         return is_running and self._trusted[writer].is_ending
 
+    def _shares(self, request: Request) -> bool:
+        trusted = self._trusted.get(request)
+        return bool(trusted and trusted.space and trusted.space == self.spaces.of(request))
+
     def _joins(self, request: Request, trusted: _Trusted) -> bool:
-        """Moves a waiting request into the current space, unless an adapter is being reloaded."""
-        if any(not other.is_finished() for other in self._reloading):
-            trusted.space = None
-        elif trusted.space != self._space:
-            trusted.space = self._space
-            rehash(request, self._space)
-        return trusted.space is not None
+        """Moves a waiting request into the current space, if there is one."""
+        if (space := self.spaces.of(request)) and space != trusted.space:
+            rehash(request, space)
+        trusted.space = space
+        return space is not None
 
     def _usable_blocks(self, request: Request) -> int:
         # From 0.30, vLLM drops the data of an image that a hit covers, and the runner then stops.

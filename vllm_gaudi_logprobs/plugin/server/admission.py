@@ -2,52 +2,36 @@
 
 from typing import Any
 
-from vllm.exceptions import VLLMValidationError
-
 from ... import settings
 from ...scoring.ask import Ask
-from ..asks import ask_of
-from ..hooks import Call, around
+from ..wire.asks import ask_of
+from .refusal import Refusal
 
 
-class Refusal(VLLMValidationError, ValueError):  # type: ignore[misc]
-    """From vLLM 0.30 on, only the first base gives HTTP 400, and it is no `ValueError`."""
-
-    CAUSES = ("invalid", "max_entries", "max_host_mb")
-
-    def __init__(self, message: str, cause: str = "invalid") -> None:
-        super().__init__(message)
-        self.cause = cause
+def check(processor: Any, request: Any) -> None:
+    vocab_size = processor.model_config.get_vocab_size()
+    if ask := ask_of(request.sampling_params, vocab_size):
+        if why := _why_invalid(processor, request, vocab_size):
+            raise Refusal(why, request=request)
+        check_size(ask, len(request.prompt_token_ids), request.sampling_params.n, request)
 
 
-def patch(module: Any) -> None:
-    @around(module.InputProcessor, "process_inputs")
-    def process(call: Call, processor: Any) -> Any:
-        request, vocab_size = call(), processor.model_config.get_vocab_size()
-        if ask := ask_of(request.sampling_params, vocab_size):
-            if getattr(processor.cache_config, "kv_sharing_fast_prefill", False):
-                raise Refusal(
-                    "prompt_logprobs needs the rows that --kv-sharing-fast-prefill skips."
-                )
-            _check(request, ask, vocab_size)
-        return request
-
-
-def _check(request: Any, ask: Ask, vocab_size: int) -> None:
-    prompt = request.prompt_token_ids
-    if prompt is None:
-        raise Refusal("prompt_logprobs needs a prompt of text or token ids, not of embeddings.")
+def _why_invalid(processor: Any, request: Any, vocab_size: int) -> str | None:
+    if getattr(processor.cache_config, "kv_sharing_fast_prefill", False):
+        return "prompt_logprobs needs the rows that --kv-sharing-fast-prefill skips."
+    if (prompt := request.prompt_token_ids) is None:
+        return "prompt_logprobs needs a prompt of text or token ids, not of embeddings."
     if request.resumable:
-        raise Refusal("prompt_logprobs needs the whole prompt at once, not a stream of inputs.")
+        return "prompt_logprobs needs the whole prompt at once, not a stream of inputs."
     if min(prompt, default=0) < 0:  # it would come back as a target, and crash the detokenizer
-        raise Refusal(f"prompt_logprobs cannot score the negative token id {min(prompt)}.")
+        return f"prompt_logprobs cannot score the negative token id {min(prompt)}."
     # vLLM holds these ids against the tokenizer, which may have more than the model.
     if max(request.sampling_params.allowed_token_ids or [0]) >= vocab_size:
-        raise Refusal(f"allowed_token_ids must be less than {vocab_size} for this model.")
-    check_size(ask, len(prompt), request.sampling_params.n)
+        return f"allowed_token_ids must be less than {vocab_size} for this model."
+    return None
 
 
-def check_size(ask: Ask, length: int, n: int = 1) -> None:
+def check_size(ask: Ask, length: int, n: int = 1, request: Any = None) -> None:
     size_mb, limit_mb = n * ask.megabytes(length), settings.load().max_host_mb
     if size_mb > limit_mb:  # each of the n samples has a copy
         raise Refusal(
@@ -55,4 +39,5 @@ def check_size(ask: Ask, length: int, n: int = 1) -> None:
             f"of host memory, but {settings.MAX_HOST_MB} is {limit_mb}. "
             "Ask for fewer logprobs, send a shorter prompt, or raise that setting.",
             "max_host_mb",
+            request,
         )

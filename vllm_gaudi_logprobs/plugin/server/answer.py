@@ -13,7 +13,7 @@ from starlette.types import Message, Send
 from ...log import report
 from ...scoring.ask import Ask
 from ...scoring.rows import Rows
-from .. import npy
+from . import npy
 
 STALL_SECONDS = 60
 

@@ -1,8 +1,10 @@
-"""Reads a request's body up to a limit, and answers a longer one with HTTP 413."""
+"""Reads a request's body within limits of size and time, or answers with HTTP 413 or 408."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from typing import Any
 
 from fastapi import Request
 from fastapi.responses import JSONResponse
@@ -10,6 +12,17 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 _DISCARD_SECONDS = 10
+UPLOAD_SECONDS = 30
+_SLOWEST_UPLOAD = 2**20  # bytes a second; a body gets that much more time for what it has sent
+
+
+def error(status: int, message: str, headers: dict[str, str] | None = None) -> JSONResponse:
+    return JSONResponse(_error_body(status, message), status, headers)
+
+
+def _error_body(status: int, message: str) -> dict[str, Any]:
+    kind = "BadRequestError" if status < 500 else "ServiceUnavailableError"
+    return {"error": {"message": message, "type": kind, "param": None, "code": status}}
 
 
 class TooLarge(JSONResponse):
@@ -18,8 +31,7 @@ class TooLarge(JSONResponse):
             f"the body: it has more than {limit} bytes, which no valid request needs with this "
             "server's --max-model-len and --max-logprobs. A request has one prompt."
         )
-        error = {"message": message, "type": "BadRequestError", "param": None, "code": 413}
-        super().__init__({"error": error}, 413)
+        super().__init__(_error_body(413, message), 413)
         self._unread = unread
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -36,12 +48,17 @@ class TooLarge(JSONResponse):
             pass
 
 
-async def read(request: Request, limit: int) -> bytearray | TooLarge:
-    body, chunks = bytearray(), request.stream()
+async def read(request: Request, limit: int) -> bytearray | JSONResponse:
+    body, chunks, started = bytearray(), request.stream(), time.monotonic()
     if int(request.headers.get("content-length", 0)) > limit:
         return TooLarge(limit, chunks)
-    async for chunk in chunks:  # a chunked body states no length
-        body += chunk
-        if len(body) > limit:
-            return TooLarge(limit, chunks)
-    return body
+    while len(body) <= limit:  # a chunked body states no length
+        left = started + UPLOAD_SECONDS + len(body) / _SLOWEST_UPLOAD - time.monotonic()
+        try:
+            body += await asyncio.wait_for(anext(chunks), min(left, UPLOAD_SECONDS))
+        except StopAsyncIteration:
+            return body
+        except asyncio.TimeoutError:
+            message = f"the body: it stalled after {len(body)} bytes. Send it again."
+            return error(408, message, {"Connection": "close"})
+    return TooLarge(limit, chunks)

@@ -1,27 +1,27 @@
-"""The one wrapper of `AsyncLLM.generate`: it limits, counts, and names a failure.
+"""Limits and counts the scored prompts of an HTTP request, and gives a failure its status.
 
-Every route goes through that method. A program that calls it directly gets vLLM's own behaviour.
+Every route goes through `AsyncLLM.generate`. A program that calls it directly is not counted.
 """
 
-from collections.abc import AsyncGenerator
+import asyncio
 from contextlib import aclosing
 from typing import Any
 
-from ... import settings
-from .. import asks, compat
-from ..hooks import Call, around
+from vllm.sampling_params import SamplingParams
+
+from ... import ScoringError, settings
+from ..patching import compat
+from ..patching.hooks import Call
+from ..wire import asks
 from . import http
-from .admission import Refusal
+from .failures import Outputs, label_of
 from .metrics import counting_refusals, metrics
+from .refusal import Refusal, images_of
 
-Outputs = AsyncGenerator[Any, None]
-
-
-def patch(module: Any) -> None:
-    around(module.AsyncLLM, "generate")(_generate)
+_sending: set[asyncio.Task[None]] = set()  # the event loop keeps only weak references
 
 
-def _generate(call: Call, engine: Any, prompt: Any, sampling_params: Any) -> Any:
+def generate(call: Call, engine: Any, prompt: Any, sampling_params: Any) -> Any:
     within = http.current.get()
     ask = within and asks.ask_of(sampling_params, engine.model_config.get_vocab_size())
     if not (within and ask):
@@ -30,46 +30,60 @@ def _generate(call: Call, engine: Any, prompt: Any, sampling_params: Any) -> Any
     fields = prompt.get("decoder_prompt", prompt) if isinstance(prompt, dict) else {}
     rows = len(ask.positions(len(fields.get("prompt_token_ids", ()))))
     if sampling_params.prompt_logprobs is not None and not asks.wants_arrays(sampling_params):
-        with counting_refusals():
-            _limit(within, rows * (ask.k + 1) * sampling_params.n)
-    return _watch(call(), rows, ask.start)
+        # A route makes the generators of all its prompts before it starts any, and before it
+        # starts a stream. So a refusal here is an HTTP 400, with nothing computed.
+        within.entries += rows * (ask.k + 1) * sampling_params.n
+        if within.entries > settings.load().max_entries:
+            if fields.get("type") == "multimodal":
+                _send_images(engine, prompt)
+            with counting_refusals():
+                raise _too_many(within.entries)
+    within.prompts += 1
+    return _watch(call(), within, within.prompts - 1, rows, ask.start)
 
 
-def _limit(within: http.HttpRequest, entries: int) -> None:
-    """Bounds the Python objects that one HTTP request can make the API server build.
-
-    A route makes the generators of all its prompts before it starts any, and before it starts a
-    stream. So a refusal here is an HTTP 400, with nothing computed.
-    """
-    within.entries += entries
-    if within.entries > (limit := settings.load().max_entries):
-        raise Refusal(
-            f"The request asks for at least {within.entries} prompt logprob entries "
-            f"(positions x (k + 1) x n, over all prompts), but {settings.MAX_ENTRIES} is "
-            f"{limit}. Ask for less, or use POST /v1/prompt_logprobs, which returns arrays.",
-            "max_entries",
-        )
+def _too_many(entries: int) -> Refusal:
+    return Refusal(
+        f"The request asks for at least {entries} prompt logprob entries "
+        f"(positions x (k + 1) x n, over all prompts), but {settings.MAX_ENTRIES} is "
+        f"{settings.load().max_entries}. Ask for less, or use POST /v1/prompt_logprobs, which "
+        "returns arrays.",
+        "max_entries",
+    )
 
 
-async def _watch(outputs: Outputs, rows: int, start: int) -> Outputs:
+def _send_images(engine: Any, prompt: Any) -> None:
+    request = engine.input_processor.process_inputs(
+        "refused", prompt, SamplingParams(max_tokens=1), supported_tasks=("generate",)
+    )
+    _sending.add(
+        task := asyncio.create_task(engine.engine_core.add_request_async(images_of(request)))
+    )
+    task.add_done_callback(_sending.discard)
+
+
+async def _watch(
+    outputs: Outputs, within: http.HttpRequest, index: int, rows: int, start: int
+) -> Outputs:
     is_counted = False
-    with counting_refusals():  # by admission, once the stream starts
-        async with aclosing(outputs):
-            async for output in outputs:
-                _raise_failure(output)
-                if not is_counted and any(sample.token_ids for sample in output.outputs):
-                    is_counted = True
-                    metrics().requests.inc()
-                    metrics().rows.inc(rows)
-                    metrics().rows_reused.inc(max(0, (output.num_cached_tokens or 0) - start))
-                yield output
+    with counting_refusals():  # by admission or by the engine, once the stream starts
+        try:
+            async with aclosing(outputs):
+                async for output in outputs:
+                    if not is_counted and any(sample.token_ids for sample in output.outputs):
+                        is_counted = True
+                        metrics().requests.inc()
+                        metrics().rows.inc(rows)
+                        metrics().rows_reused.inc(max(0, (output.num_cached_tokens or 0) - start))
+                    yield output
+        except ScoringError as error:
+            place = f" Its prompt is at index {index} of the list." if within.prompts > 1 else ""
+            raise _with_status(f"{error}{place}", label_of(error.outputs[0])) from None
 
 
-def _raise_failure(output: Any) -> None:
-    """vLLM's routes say only "Internal server error", and some overlook an output with no token."""
-    for sample in output.outputs:
-        if sample.finish_reason == "error" and isinstance(sample.stop_reason, str):
-            # Of n samples, vLLM passes on only the last one's parameters, and it may be sound.
-            code = (output.kv_transfer_params or {}).get(asks.FAILURE_KEY, "unknown")
-            metrics().failures.labels(code).inc()
-            raise compat.generation_error(sample.stop_reason)
+def _with_status(message: str, label: str) -> Exception:
+    """For any other class of error, vLLM's routes may say only "Internal server error"."""
+    if label == asks.KNOWN_FAULT:
+        return Refusal(message, label)
+    metrics().failures.labels(label).inc()
+    return compat.generation_error(message)

@@ -5,11 +5,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from ..hooks import Call, around
-
 
 @dataclass
 class HttpRequest:
+    prompts: int = 0  # the scored ones so far
     entries: int = 0  # over all of its prompts so far
 
 
@@ -17,14 +16,7 @@ current: ContextVar[HttpRequest | None] = ContextVar("http_request", default=Non
 before_scrape: list[Callable[[], Awaitable[None]]] = []
 
 
-def patch(module: Any) -> None:
-    @around(module, "register_vllm_serve_api_routers")
-    def register(call: Call, app: Any) -> Any:
-        app.add_middleware(_Middleware)
-        return call()
-
-
-class _Middleware:
+class Middleware:
     def __init__(self, app: Any) -> None:
         self._app = app
 

@@ -6,7 +6,6 @@ several API servers, prometheus_client adds their counts up.
 
 import asyncio
 import functools
-import importlib.metadata
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,12 +13,11 @@ from typing import Any
 
 from prometheus_client import Counter, Gauge
 
+from ... import __version__
 from ...scoring.failure import Failure
-from ..hooks import after_init
-from ..reuse_state import ReuseState
-from ..scheduler import status
-from . import http
-from .admission import Refusal
+from ..features.http import STATUS_METHOD
+from ..wire.reuse_state import ReuseState
+from .refusal import Refusal
 
 _SCORERS = ("fused", "plain")
 _SCRAPE_WAIT_SECONDS = 2  # an engine answers between steps; a busy one shows its last answer
@@ -50,14 +48,8 @@ class _Metrics:
             self.refusals.labels(cause)
 
 
-# Made on first use, since the engine and the workers import this module too.
+# Made on first use, so that only an API server has them.
 metrics = functools.cache(_Metrics)
-
-
-def patch(module: Any) -> None:
-    @after_init(module.AsyncLLM)
-    def start(engine: Any) -> None:
-        http.before_scrape[:] = [_Gauges(engine).refresh]
 
 
 @contextmanager
@@ -69,7 +61,7 @@ def counting_refusals() -> Iterator[None]:
         raise
 
 
-class _Gauges:
+class Gauges:
     def __init__(self, engine: Any) -> None:
         self._engine = weakref.proxy(engine)
         self._asking: asyncio.Future[Any] | None = None
@@ -90,9 +82,9 @@ class _Gauges:
         answer, engine = {}, str(int.from_bytes(identity, "little"))
         with suppress(Exception):  # the engine is dead, or lacks the plugin
             call = self._engine.engine_core._call_utility_async
-            answer = await call(status.METHOD, engine=identity)
+            answer = await call(STATUS_METHOD, engine=identity)
         for name in _SCORERS:
-            metrics().active.labels(engine, name, _version()).set(name == answer.get("scorer"))
+            metrics().active.labels(engine, name, __version__).set(name == answer.get("scorer"))
         metrics().cache_bytes.labels(engine).set(answer.get("cache_bytes", 0))
         if reason := answer.get("reuse"):
             if self._reasons.get(engine, reason) != reason:  # the model was swapped
@@ -104,8 +96,3 @@ class _Gauges:
             self._faults[engine] = self._faults.get(engine, {}) | faults
             for name, effect in self._faults[engine].items():
                 metrics().known_fault.labels(engine, name, effect).set(name in faults)
-
-
-@functools.cache
-def _version() -> str:
-    return importlib.metadata.version("vllm-gaudi-logprobs")

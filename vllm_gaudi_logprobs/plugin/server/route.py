@@ -19,13 +19,15 @@ from ... import settings
 from ...log import logger
 from ...scoring.ask import Ask
 from ...scoring.failure import Failure
-from .. import asks, compat, features, results
-from ..install import install
+from ..features import arrays
+from ..patching import compat, plan
+from ..wire import asks, results
 from . import bodies, schema
-from .admission import Refusal, check_size
+from .admission import check_size
 from .answer import Answer, PromptLogprobsResponse
 from .budget import Budget
 from .metrics import counting_refusals, metrics
+from .refusal import Refusal
 
 PATH = "/v1/prompt_logprobs"  # vLLM's API key guards everything under /v1
 
@@ -33,13 +35,11 @@ PATH = "/v1/prompt_logprobs"  # vLLM's API key guards everything under /v1
 class ArrayRoute:
     """The endpoint plugin. vLLM loads it only if `VLLM_PLUGINS` names it."""
 
-    name = features.ARRAYS_ENTRY_POINT
+    name = arrays.ENTRY_POINT
     required_tasks = ("generate",)
 
     def attach_router(self, app: FastAPI) -> None:
-        from vllm import envs
-
-        if "gaudi_logprobs" not in envs.VLLM_PLUGINS or features.ARRAYS not in install():
+        if not plan.is_on(arrays.ARRAYS):
             logger.warning("vllm-gaudi-logprobs: %s is absent, as the plugin is off.", PATH)
             return
         megabytes = settings.load().max_pending_mb
@@ -103,7 +103,7 @@ async def _check(raw_request: Request) -> _Checked | Response:
         body = await bodies.read(raw_request, limits.body_bytes)
     except ClientDisconnect:
         return Response()
-    if isinstance(body, bodies.TooLarge):
+    if isinstance(body, Response):
         metrics().refusals.labels("invalid").inc()
         return body
     with counting_refusals():
@@ -153,7 +153,8 @@ async def _score(request: _Checked, raw_request: Request, admitted: asyncio.Even
         return Answer(prompt, cached, ask, results.unpack(packed))
     if (reason := output.outputs[0].finish_reason) in ("length", "stop"):
         raise compat.generation_error(Failure.NO_RESULT.message)
-    raise compat.generation_error(f"The request ended early ({reason}). Send it again.")
+    # A pause, a sleep or a shutdown has aborted it. Clients retry this status.
+    return bodies.error(503, f"The request ended early ({reason}). Send it again.")
 
 
 def _refuse_as_its_model_is_gone() -> None:

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 
 from ...scoring.ask import Ask
 from ...scoring.shapes import real_k
-from .. import npy
-from .admission import Refusal
+from . import npy
+from .refusal import Refusal
 
 _IDS = {"type": "array", "items": {"type": "integer"}}
 _AS_USUAL = "as in /v1/completions"

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from ...scoring.device import Execution, Group
 from ...scoring.scorer import Projection
-from ..hooks import Call, shadowed
+from ..patching.hooks import Call, shadowed
 
 
 def in_step(project: Projection, model: Any, ranks: Group, execution: Execution) -> Projection:

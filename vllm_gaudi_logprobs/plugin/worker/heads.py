@@ -10,9 +10,9 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from ...scoring.device import Execution, Group
 from ...scoring.scorer import Head
-from ...scoring.shapes import ROW_STEP
 from ...scoring.warmup import Probe
-from ..hooks import shadowed
+from ...settings import ROW_STEP
+from ..patching.hooks import shadowed
 from .gather import in_step
 
 

@@ -8,18 +8,13 @@ from torch import Tensor
 from ...log import logger
 from ...scoring.accumulator import Piece
 from ...scoring.pipeline import Pipeline
-from ..seams import Step
+from ..patching.seams import Step
 from . import startup, steps
 
 
-def patch(module: Any) -> None:
-    # The worker builds each runner from this name, at start-up and at a model swap.
-    module.HPUModelRunner = _subclass(module.HPUModelRunner)
+def subclass(base: Any) -> type:
+    """`base` is whatever runner the worker would have built, at start-up or at a model swap."""
     logger.info("vllm-gaudi-logprobs: active; this worker's runner scores prompt logprobs with it.")
-
-
-def _subclass(base: Any) -> type:
-    """`base` is whatever runner the worker would have built."""
 
     class PromptLogprobsRunner(base):  # type: ignore[misc]
         scoring_pipeline: Pipeline | None = None  # a pooling model has none

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from vllm import envs
 
 from ... import settings
 from ...hpu import hpu_execution
@@ -16,9 +15,9 @@ from ...log import logger
 from ...scoring import factory, warmup
 from ...scoring.pipeline import Pipeline
 from ...scoring.shapes import Columns, Shapes
-from .. import compat
-from ..features import ARRAYS_ENTRY_POINT
-from ..seams import Runner
+from ..features import arrays
+from ..patching import compat, plan
+from ..patching.seams import Runner
 from . import heads
 from .ranks import tensor_parallel_ranks
 
@@ -59,8 +58,8 @@ def pipeline(runner: Runner) -> Pipeline:
 
 def _shapes(runner: Runner, vocab_size: int) -> Shapes:
     """The extras take more shapes, so they are prepared only where a request can ask for them."""
-    has_route = ARRAYS_ENTRY_POINT in (envs.VLLM_PLUGINS or ())
-    extras = has_route or compat.has_native_chosen_ids()
+    has_route = plan.is_on(arrays.ARRAYS) and arrays.is_asked_for()
+    extras = has_route or compat.takes_chosen_ids(runner.vllm_config)
     return Shapes.fit(settings.load().rows, runner.model_config.max_logprobs, vocab_size, extras)
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from ...scoring.layout import Chunk
-from ..asks import ask_of
-from ..seams import Runner, Step
+from ..patching.seams import Runner, Step
+from ..wire.asks import ask_of
 
 
 def chunks(step: Step, runner: Runner) -> Iterator[Chunk]:

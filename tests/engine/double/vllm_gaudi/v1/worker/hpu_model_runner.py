@@ -35,7 +35,7 @@ class HPUModelRunner:
         self.model_config, self.lora_config = vllm_config.model_config, None
         self.parallel_config, self.device = vllm_config.parallel_config, torch.device("cpu")
         self.enable_bucketing, self.skip_warmup, self.is_pooling_model = True, True, False
-        self.use_merged_prefill = merged
+        self.vllm_config, self.use_merged_prefill = vllm_config, merged
         self.use_async_scheduling = vllm_config.scheduler_config.async_scheduling
         self.speculative_config, self.use_structured_output = None, False
         self.attn_block_size = vllm_config.cache_config.block_size

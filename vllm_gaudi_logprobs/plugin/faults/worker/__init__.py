@@ -1,0 +1,1 @@
+"""Faults in the runner of each worker."""

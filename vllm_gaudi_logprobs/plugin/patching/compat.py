@@ -1,0 +1,87 @@
+"""Every difference between the vLLM releases that the plugin serves, which are 0.24 to 0.36."""
+
+import functools
+import importlib.metadata
+import re
+from collections.abc import Collection
+from typing import Any
+
+from .drift import source_of
+from .seams import Request, Seams, Step
+
+# Once vLLM has dropped its first GPU runner (by 0.35), it sends a resumed request as a new one.
+_LISTS_RESUMED = source_of("vllm.v1.worker.gpu_model_runner").exists()
+RESUMED: Seams = (
+    {"vllm.v1.core.sched.output:CachedRequestData": "resumed_req_ids"} if _LISTS_RESUMED else {}
+)
+
+
+def is_before(*release: int) -> bool:
+    """Whether vLLM, whose numbers vllm-gaudi's releases share, may be older than this release.
+
+    A build from a clone without tags has a version such as 0.1.dev7, and so counts as old.
+    """
+    try:
+        version = importlib.metadata.version("vllm")
+    except importlib.metadata.PackageNotFoundError:
+        return True
+    return tuple(map(int, re.findall(r"\d+", version)[:2])) < release
+
+
+def resumed_ids(step: Step) -> Collection[str]:
+    return getattr(step.scheduled_cached_reqs, "resumed_req_ids", ())
+
+
+def allow_cache_hit(request: Request, is_allowed: bool) -> None:
+    if "skip_reading_prefix_cache" in vars(request):  # before 0.35
+        request.skip_reading_prefix_cache = not is_allowed
+    else:
+        request.prefix_cache_hit_limit = request.num_prompt_tokens if is_allowed else 0
+
+
+def drop_sampled_logprobs(output: Any) -> None:
+    """From 0.36 on they travel beside the outputs, and the front end reads one for each token."""
+    if hasattr(output, "new_logprobs"):
+        output.new_logprobs = None
+
+
+def append_output(batch: Any, output: Any) -> None:
+    batch.outputs.append(output)
+    if (packed := getattr(batch, "packed_logprobs", None)) is not None:  # from 0.36 on
+        packed.cu_num_generated_tokens.append(packed.cu_num_generated_tokens[-1])
+
+
+def takes_chosen_ids(config: Any) -> bool:
+    """vLLM has chosen ids from 0.33 on, but refuses them while it is set to its first runner."""
+    from vllm.sampling_params import SamplingParams
+
+    has_field = hasattr(SamplingParams, "prompt_logprob_token_ids")
+    return has_field and getattr(config, "use_v2_model_runner", True)
+
+
+def native_chosen_ids(params: Any) -> Any:
+    return getattr(params, "prompt_logprob_token_ids", None)
+
+
+def native_start(params: Any) -> int:
+    return getattr(params, "prompt_logprob_start", None) or 0
+
+
+def attach_chosen_scores(output: Any, scores: Any) -> None:
+    output.prompt_token_id_logprobs = scores
+
+
+@functools.cache
+def start_applies_to_prompt_logprobs() -> bool:
+    """In 0.33 alone the start is only for the chosen ids, and the front end expects every row."""
+    from vllm.v1.engine.logprobs import LogprobsProcessor
+
+    return "prompt_logprob_start" in LogprobsProcessor.from_new_request.__code__.co_names
+
+
+def generation_error(message: str) -> Exception:
+    """The class moves between releases, but this module always imports it."""
+    from vllm.entrypoints.openai.completion.serving import GenerationError
+
+    error: Exception = GenerationError(message)
+    return error

@@ -1,0 +1,1 @@
+"""What travels between processes: asks, results, and the state of reuse."""

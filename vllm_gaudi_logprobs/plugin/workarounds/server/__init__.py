@@ -1,1 +1,0 @@
-"""Workarounds that run in the API server."""
