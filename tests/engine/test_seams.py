@@ -1,4 +1,4 @@
-"""Whatever the plugin uses of its hosts is declared, so that the seam check sees it move."""
+"""Whatever the plugin uses of upstream is declared, so that the seam check sees it move."""
 
 import ast
 import asyncio
@@ -6,6 +6,7 @@ import builtins
 import collections
 import contextlib
 import contextvars
+import inspect
 import io
 import logging
 import pathlib
@@ -33,7 +34,7 @@ LIBRARIES += [asyncio.Future, contextvars.ContextVar, logging.Logger, struct.Str
 LIBRARIES += [torch.Tensor, torch.nn.Module, torch.dtype, np.ndarray, prometheus_client.Gauge]
 LIBRARIES += [pydantic.BaseModel, pydantic.ValidationError, fastapi.FastAPI, fastapi.Request]
 LIBRARIES += [pydantic.fields.FieldInfo, contextlib.ExitStack, pkgutil.ModuleInfo]
-LIBRARIES += [asyncio.Event, np.dtype, fastapi.Response()]
+LIBRARIES += [inspect.Parameter, asyncio.Event, np.dtype, fastapi.Response()]
 
 
 def our_names():
@@ -46,15 +47,13 @@ def our_names():
 
 
 KNOWN = our_names() | {name for library in LIBRARIES for name in dir(library)}
-KNOWN |= {
-    "score_keeper",
-    "scoring_pipeline",
-    "_rehearse",
-    "unmended_faults",
-}  # ours, on upstream's objects
+KNOWN |= {"FAULT", *ast.If._fields, *ast.Name._fields, *ast.Attribute._fields}
+# These are ours, on upstream's objects.
+KNOWN |= {"score_keeper", "scoring_pipeline", "_rehearse", "unmended_faults"}
 # No class defines these. If they move, only scoring requests get an error, or the gather no vote.
 KNOWN |= {"engine_client", "openai_serving_completion", "openai_serving_models"}
 KNOWN |= {"compute_logits", "_gather_logits"}
+KNOWN |= {"load_weights"}  # each model defines its own, and one that has none cannot be reloaded
 
 
 def declared_for(path):
@@ -87,7 +86,7 @@ def used_in(tree):
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: str(path.relative_to(ROOT / "plugin")))
-def test_every_name_of_a_host_is_declared(path):
+def test_every_name_of_upstream_is_declared(path):
     tree, declared = ast.parse(path.read_text()), declared_for(path)
     used = {name for name, is_sure in used_in(tree) if is_sure or name not in KNOWN}
     assert used - declared == set()

@@ -13,7 +13,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from tests.engine.loop import Loop
 from tests.support.models import prompt_of
-from vllm_gaudi_logprobs import settings
+from vllm_gaudi_logprobs import ScoringError, settings
 from vllm_gaudi_logprobs.plugin.patching import seams
 from vllm_gaudi_logprobs.plugin.server import http
 from vllm_gaudi_logprobs.scoring.failure import Failure
@@ -81,14 +81,16 @@ def test_a_failure_is_known_by_its_code_whatever_its_words(engine, llama, monkey
     assert count("failures", cause="nan") == failures + 1
 
 
-def test_a_failure_is_raised_with_its_cause_only_over_http(engine, llama):
+def test_a_failure_is_raised_in_process_too_and_counted_only_over_http(engine, llama):
     failures = count("failures", cause="nan")
     with llama.model.model.norm.register_forward_hook(lambda *args: args[2] * float("nan")):
         with pytest.raises(Exception, match="NaN") as raised:
             serve(engine, [PROMPT], 0)
-        (output,) = serve(engine, [PROMPT], 0, over_http=False)
+        with pytest.raises(ScoringError, match="request 'a'") as in_process:
+            serve(engine, [PROMPT], 0, over_http=False)
     assert (raised.value.status_code, count("failures", cause="nan")) == (500, failures + 1)
-    assert output.outputs[0].stop_reason == Failure.NAN.message
+    (output,) = in_process.value.outputs
+    assert output.outputs[0].stop_reason == f"{Failure.NAN.message} The first bad position is 1."
 
 
 @pytest.mark.parametrize(("off", "score"), [("", -1.0), ("echo_loses_the_best_score", -3.0)])
