@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 from vllm import SamplingParams
-from vllm.config import CacheConfig, DeviceConfig, ModelConfig, SchedulerConfig, VllmConfig
+from vllm.config import CacheConfig, DeviceConfig, LoRAConfig, ModelConfig, SchedulerConfig, VllmConfig
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as kv
@@ -68,6 +68,7 @@ class Loop:
         caching=True,
         model=(),
         lookahead=0,
+        adapters_kept=None,
         **options,
     ):
         from vllm_gaudi.v1.worker import hpu_worker
@@ -84,10 +85,11 @@ class Loop:
             async_scheduling=is_async,
             max_num_batched_tokens=budget,
             max_num_scheduled_tokens=budget,
-            max_num_seqs=8,
             scheduler_reserve_full_isl=False,  # else no request is preempted in mid-prefill
-            **options,
+            **{"max_num_seqs": 8} | options,
         )
+        if adapters_kept:
+            config.lora_config = LoRAConfig(max_loras=2, max_cpu_loras=adapters_kept)
         cache = kv.KVCacheConfig(blocks, [], [_full_attention()])
         self._hasher = get_request_block_hasher(BLOCK, sha256, *[lookahead] * bool(lookahead))
         lag = property(lambda config: lookahead)

@@ -26,8 +26,8 @@ from vllm_gaudi_logprobs.plugin.features.core import CORE
 from vllm_gaudi_logprobs.plugin.patching import drift, order
 
 ROOT = Path(vllm_gaudi_logprobs.__file__).parent
-# `compat` looks before it uses, and the others run before the check or use no host.
-EXEMPT = {"compat.py", "drift.py", "hooks.py", "install.py", "finder.py", "npy.py"}
+# `compat` and `weights` look before they use. The others run before the check, or use no upstream.
+EXEMPT = {"compat.py", "weights.py", "drift.py", "hooks.py", "install.py", "finder.py", "npy.py"}
 FILES = [path for path in sorted((ROOT / "plugin").rglob("*.py")) if path.name not in EXEMPT]
 LIBRARIES = [*vars(builtins).values(), collections.OrderedDict, collections.deque, pathlib.Path]
 LIBRARIES += [asyncio.Future, contextvars.ContextVar, logging.Logger, struct.Struct, io.BytesIO]
@@ -53,7 +53,6 @@ KNOWN |= {"score_keeper", "scoring_pipeline", "_rehearse", "unmended_faults"}
 # No class defines these. If they move, only scoring requests get an error, or the gather no vote.
 KNOWN |= {"engine_client", "openai_serving_completion", "openai_serving_models"}
 KNOWN |= {"compute_logits", "_gather_logits"}
-KNOWN |= {"load_weights"}  # each model defines its own, and one that has none cannot be reloaded
 
 
 def declared_for(path):

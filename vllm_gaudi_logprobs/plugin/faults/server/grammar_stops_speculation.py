@@ -19,7 +19,8 @@ def _drafter_lacks_metadata() -> bool:
     The proof is that `sample_tokens` sets `sampling_metadata` only where there is no grammar.
     """
     tree = ast.parse(source_of(RUNNER_MODULE).read_bytes())
-    methods = [node for node in ast.walk(tree) if getattr(node, "name", "") == "sample_tokens"]
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    methods = [function for function in functions if function.name == "sample_tokens"]
     without_a_grammar = [
         statement
         for method in methods
