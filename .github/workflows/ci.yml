@@ -25,7 +25,7 @@ jobs:
           - { python: "3.10", vllm: 0.26.0, run: .ci/run }
           - { python: "3.11", vllm: 0.30.0, run: scripts/test tests/engine tests/runner }
           - { python: "3.11", vllm: 0.33.0, run: scripts/test tests/engine tests/runner }
-          - { python: "3.12", vllm: 0.35.0, run: scripts/test tests/engine tests/runner }
+          - { python: "3.12", vllm: 0.36.0, run: scripts/test tests/engine tests/runner }
     env:
       VLLM_UNDER_TEST: ${{ matrix.vllm }}
     steps:

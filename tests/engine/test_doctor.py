@@ -30,10 +30,10 @@ def doctor(double):
         "[vllm.general_plugins]\n02.hpu_custom_ops = vllm_gaudi:register_ops\n"
     )
 
-    def run(prelude="", **variables):
+    def run(prelude="", flags=(), **variables):
         env = {name: value for name, value in os.environ.items() if name != "VLLM_PLUGINS"}
         env |= {"PYTHONPATH": str(double.parent), "PT_HPU_LAZY_MODE": "", **variables}
-        command = [sys.executable, "-c", prelude + PROGRAM, "doctor"]
+        command = [sys.executable, "-c", prelude + PROGRAM, "doctor", *flags]
         text, as_json = (
             subprocess.run([*command, *flag], env=env, capture_output=True, text=True)
             for flag in ([], ["--json"])
@@ -97,6 +97,23 @@ def test_a_drifted_workaround_is_a_warning(doctor, double):
     code, text, report = doctor()
     assert code == 0 and not report["drift"]
     assert "_make_attn_bias is gone" in text and "may get wrong numbers" in text
+
+
+def test_it_leads_with_its_verdict_and_lists_each_patch_only_if_asked(doctor, double):
+    source = double / "v1/worker/hpu_model_runner.py"
+    source.write_text(source.read_text().replace("_make_attn_bias", "_mask"))
+    _, text, report = doctor()
+    verdict, warning = text.splitlines()[:2]
+    assert verdict == "`vllm serve` would use the plugin." and "_make_attn_bias is gone" in warning
+    states = {it["name"]: it["state"] for it in report["workarounds"]}
+    assert states["merged_prefill_reads_past_context"] == "drifted"
+    assert states["grammar_stops_speculation"] == "not needed here"
+    on = {name for name, state in states.items() if state == "on"}
+    assert {it["by"] for it in report["patches"]} & states.keys() == on
+    _, verbose, _ = doctor(flags=["--verbose"])
+    for patch in report["patches"]:
+        assert patch["target"] in verbose and patch["purpose"] in verbose
+        assert patch["purpose"] not in text
 
 
 def test_it_shows_each_workaround_with_its_symptom(doctor):

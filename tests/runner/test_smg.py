@@ -104,4 +104,6 @@ def test_a_failed_request_does_not_harm_the_others(generate, llama, prompt, k):
             assert_whole(complete.input_logprobs, llama, other, 2)
     chunks, end = failed.result()
     print(end)
+    if generate.mode == "python":  # it calls `AsyncLLM.generate`, and passes on what that raises
+        assert chunks is None and ("are NaN" if k == 2 else "MAX_HOST_MB") in end.details()
     assert chunks is None or end.finish_reason == "error"

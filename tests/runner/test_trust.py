@@ -1,8 +1,12 @@
 """Nothing that ran before may change a prompt's scores, as on stock, which computes each afresh."""
 
+import shutil
+
 import pytest
+from safetensors.torch import load_file
 
 from tests.runner import checkpoints, probes
+from tests.runner.adapters import make_adapter
 from tests.runner.environment import ARRAYS
 from tests.runner.events import add, flip_weights, pause_for_new_weights, send_new_weights, steps
 from tests.runner.families import FAMILIES
@@ -64,6 +68,42 @@ def test_new_weights_without_a_cache_reset(llama, change):
         cached(engine)
         engine.play(change())
         assert [cached(engine, model=trained) for _ in range(2)] == [0, 256]
+
+
+def _load_weights(llm, path, part):
+    """As a trainer in the engine's process does it."""
+    model, weights = probes.runner_of(llm).get_model(), load_file(path)
+    weights = {name: weight for name, weight in weights.items() if "mlp.down_proj" in name}
+    if part:
+        model, weights = model.model, {n.removeprefix("model."): w for n, w in weights.items()}
+    model.load_weights(weights.items())
+
+
+def test_new_weights_through_load_weights(llama, tmp_path):
+    trained = Checkpoint(llama.path)
+    flip_weights(trained.model)
+    trained.model.save_pretrained(tmp_path)
+    with Engine(llama) as engine:
+        cached(engine)
+        for model, folder, part in ((trained, tmp_path, False), (llama, llama.path, True)):
+            engine.run(_load_weights, f"{folder}/model.safetensors", part)
+            assert [cached(engine, model=model) for _ in range(2)] == [0, 256]
+
+
+def test_an_adapter_that_is_read_from_disk_again(tmp_path):
+    def cached_with(lora, model):
+        output = engine.play(add("a", PROMPT, 1, lora, max_tokens=1))["a"]
+        engine.assert_right(output, 1, model.reference(PROMPT))
+        return output.num_cached_tokens
+
+    llama = Checkpoint.random(tmp_path / "model", vocab_size=1024)  # LoRA needs such a size
+    made = [make_adapter(llama, tmp_path, number, ["down_proj"]) for number in (1, 2, 3)]
+    (first, old), other, (newer, new) = made
+    with Engine(llama, enable_lora=True, max_loras=1, max_lora_rank=8) as engine:
+        assert [cached_with(first, old) for _ in range(2)] == [0, 256]
+        shutil.copytree(newer.lora_path, first.lora_path, dirs_exist_ok=True)
+        cached_with(*other)  # the worker keeps one adapter
+        assert [cached_with(first, new) for _ in range(2)] == [0, 256]
 
 
 @pytest.mark.parametrize("is_together", [False, True], ids=["before", "together"])

@@ -1,0 +1,60 @@
+"""The engine refuses a scored request that an unmended fault reaches, and no other."""
+
+from unittest import mock
+
+import pytest
+
+from tests.engine.loop import Loop
+from tests.support.checks import FP32, assert_positions
+from tests.support.models import prompt_of
+from vllm_gaudi_logprobs.plugin.faults import Fault
+from vllm_gaudi_logprobs.plugin.patching.order import FAULTS
+
+SHORT, LONG = prompt_of(20), prompt_of(50)
+FAULT = Fault(
+    "made_up",
+    "long prompts are off",
+    reaches=lambda request, longest: request.num_prompt_tokens > longest,
+    remedy="Send shorter ones.",
+)
+
+
+@pytest.fixture(params=["sync", "async"])
+def new_loop(request, register, llama, monkeypatch):
+    def make(**environment):
+        register(**environment)
+        monkeypatch.setitem(FAULTS, FAULT.name, FAULT)
+        loop = Loop(llama, is_async=request.param == "async")
+        executor = mock.Mock(**{"collective_rpc.return_value": [("fused", {FAULT.name: 30})]})
+        loop.scheduler.score_keeper.workers.ask_once(executor)
+        return loop
+
+    return make
+
+
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_it_is_refused_before_it_runs(new_loop, llama, is_alone):
+    loop = new_loop()
+    loop.add("reached", LONG, 1, logprobs=1)
+    if not is_alone:
+        loop.add("short", SHORT, 1)
+        loop.add("unscored", LONG, None)
+    done = loop.run()
+    end = done.pop("reached").outputs[0]
+    assert (end.finish_reason, loop.computed) == ("error", 0 if is_alone else 70)
+    assert all(part in end.stop_reason for part in ("known_fault", "made_up", FAULT.remedy))
+    assert [output.outputs[0].finish_reason for output in done.values()] == ["length"] * len(done)
+    if not is_alone:
+        assert_positions(done["short"].prompt_logprobs, SHORT, llama.reference(SHORT), 1, FP32)
+
+
+def test_an_accepted_fault_refuses_nothing_and_is_announced(new_loop):
+    loop = new_loop(ACCEPT_FAULTS="all")
+    loop.add("reached", LONG, 1)
+    assert loop.run()["reached"].outputs[0].finish_reason == "length"
+    assert loop.scheduler.score_keeper.workers.accepted_faults == {"made_up": FAULT.without}
+
+
+def test_an_unknown_name_stops_start_up(register):
+    with pytest.raises(ValueError, match=r"ACCEPT_FAULTS names no fault with typo\. .* longrope"):
+        register(ACCEPT_FAULTS="typo")

@@ -1,0 +1,68 @@
+"""Reuse takes no memory that it cannot serve, and no request's turn. A block has 16 tokens."""
+
+from unittest import mock
+
+import pytest
+
+from tests.engine.loop import BLOCK, Loop
+from tests.support.models import prompt_of
+from vllm_gaudi_logprobs.plugin.scheduler import reuse
+
+PREFIX = prompt_of(BLOCK + 1)
+
+
+@pytest.fixture(params=["sync", "async"])
+def new_loop(request, register, llama):
+    register()
+    return lambda **options: Loop(llama, is_async=request.param == "async", **options)
+
+
+def steps_until_done(loop, name):
+    for count in range(1, 500):
+        loop.step()
+        if name in loop.done:
+            return count
+    raise AssertionError("it never finished")
+
+
+def test_the_cache_holds_at_most_twice_what_the_kv_cache_can_back(new_loop):
+    loop = new_loop(blocks=10)
+    cache, sizes = loop.scheduler.score_keeper.reuse.cache, []
+    for seed in range(12):
+        loop.add("a", prompt_of(4 * BLOCK + 1, seed), 1)
+        loop.run()
+        sizes.append(cache.nbytes)
+    assert max(sizes) == sizes[0] // 4 * 20
+    loop.add("a", prompt_of(4 * BLOCK + 1, 11), 1)
+    assert loop.run()["a"].num_cached_tokens == 4 * BLOCK
+
+
+LATER = {  # the engine's options, and the length of each later prompt
+    "KV blocks": ({"blocks": 18, "budget": 400}, [50] * 3),
+    "seats": ({"max_num_seqs": 3, "budget": 400}, [9] * 5),
+    "tokens of a step": ({"budget": 128}, [1000]),
+}
+
+
+@pytest.mark.parametrize("scarce", LATER)
+def test_a_request_that_waits_for_its_prefix_keeps_its_turn(new_loop, scarce):
+    options, lengths = LATER[scarce]
+    loop = new_loop(**options)
+    loop.add("writer", PREFIX + prompt_of(5), 1)
+    loop.add("waits", PREFIX + prompt_of(100), 1)
+    for number, length in enumerate(lengths):
+        loop.add(f"later {number}", prompt_of(length, number), None, max_tokens=14)
+    # Under async scheduling, each of the two results comes one step after it was scheduled.
+    assert steps_until_done(loop, "waits") == 2 * loop._depth
+    assert loop.done["waits"].num_cached_tokens == BLOCK
+    assert len(loop.run()) == 2 + len(lengths)
+
+
+def test_a_step_looks_at_no_more_waiting_requests_than_there_are_seats(new_loop):
+    loop = new_loop(budget=400)
+    for number in range(100):
+        loop.add(str(number), PREFIX + prompt_of(3, number), 1)
+    with mock.patch.object(reuse, "rehash", wraps=reuse.rehash) as rehash:
+        loop.step()
+    assert rehash.call_count == 8 + 1  # the last finds no seat
+    assert [output.num_cached_tokens for output in loop.run().values()] == [0] + [BLOCK] * 99
