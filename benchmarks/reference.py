@@ -69,7 +69,7 @@ def measure(path: Path, gib: float, one_by_one: bool, tokens: int) -> tuple[str,
 
     threading.Thread(target=sample, daemon=True).start()
     wall, cpu = time.perf_counter(), time.process_time()
-    with model.within(gib, tokens):
+    with model.within(gib, prompts):
         model.model.register_forward_pre_hook(lambda *_: passes.append(None))
         groups = [[prompt] for prompt in prompts] if one_by_one else [prompts]
         found = [scores for group in groups for scores in model.references(group, TOP)]

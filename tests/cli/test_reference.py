@@ -65,7 +65,7 @@ def verify(command, scratch):
     """Checks a server that runs `exact`, and that no copy of a weight is left behind."""
 
     def run(exact, *flags):
-        with FakeServer(exact, context=300) as server:
+        with FakeServer(exact, context=700) as server:
             code, summary = command("verify", "--url", server.url, "--tolerance", 0.002, *flags)
         assert not list(scratch.glob("vllm-gaudi-logprobs-*"))
         return code, summary
@@ -77,7 +77,7 @@ SMALL = 0.0007  # GiB: these models' embeddings and head, and one weight more
 
 
 @pytest.mark.parametrize("family", ["llama", "experts"])
-def test_weights_past_the_bound_are_read_from_disk_twice(
+def test_weights_past_the_bound_are_read_in_three_passes(
     verify, command, family, request, monkeypatch
 ):
     held, references = [], local.Checkpoint.references
@@ -91,8 +91,8 @@ def test_weights_past_the_bound_are_read_from_disk_twice(
 
     monkeypatch.setattr(local.Checkpoint, "references", measured)
     assert verify(request.getfixturevalue(family), "--reference-memory", SMALL)[0] == 0
-    assert len(held) == 2 and max(held) < SMALL * 2**30
-    assert "will be read from disk" in command.notes and "4/4" in command.notes
+    assert len(held) == 3 and max(held) < SMALL * 2**30
+    assert "will be read from disk" in command.notes and "6/6" in command.notes
 
 
 def test_the_bound_holds_without_a_server(command, llama, scratch):
@@ -104,7 +104,7 @@ def test_the_default_is_half_of_what_is_available(llama, monkeypatch, scratch):
     size = sum(weight.nbytes for weight in llama.model.parameters())
     for free, fits in ((2 * size, True), (2 * size - 2, False)):
         monkeypatch.setattr(offload, "available_memory", lambda free=free: free)
-        with (model := local.Checkpoint(llama.path)).within(None, 10):
+        with (model := local.Checkpoint(llama.path)).within(None, [[1, 2]]):
             assert any(weight.is_meta for weight in model.model.parameters()) != fits
 
 
@@ -144,7 +144,7 @@ def test_a_weight_that_was_not_read_is_no_reference(llama, monkeypatch, scratch)
         "forward",
         lambda self, x: self.down_proj(torch.nn.functional.linear(x, self.up_proj.weight)),
     )
-    with (model := local.Checkpoint(llama.path)).within(SMALL, 3):  # noqa: SIM117
+    with (model := local.Checkpoint(llama.path)).within(SMALL, [[1, 2, 3]]):  # noqa: SIM117
         with pytest.raises(local.CannotRun, match="cannot run from disk"):
             model.references([[1, 2, 3]], 1)
 
@@ -183,7 +183,7 @@ def test_an_fp8_checkpoint_is_dequantized(family, form, request, tmp_path, scrat
     expected = exact.reference(prompt)[range(49), prompt[1:]].tolist()
     path = str(fp8.copy(source, tmp_path / "fp8", form))
     for gib in (1, SMALL):
-        with (model := local.Checkpoint(path)).within(gib, 50):
+        with (model := local.Checkpoint(path)).within(gib, [prompt]):
             (found,) = model.references([prompt], 1)
         assert [position.logprob for position in found] == pytest.approx(expected, abs=1e-4)
 

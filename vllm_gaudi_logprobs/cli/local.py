@@ -59,10 +59,9 @@ class Checkpoint:
         return self._load_weights(torch.float32)
 
     @contextmanager
-    def within(self, gib: float | None, tokens: int) -> Iterator[None]:
-        """Loads the model for prompts of up to `tokens`, with at most `gib` of it in memory."""
-        # A soft cap or a scale holds two copies of the logits.
-        working = max(self._attention_bytes(tokens), 2 * 4 * tokens * self._config.vocab_size)
+    def within(self, gib: float | None, prompts: Sequence[Sequence[int]]) -> Iterator[None]:
+        """Loads the model for these prompts, with at most `gib` of its weights in memory."""
+        working = max(len(b) * self._working_bytes(len(b[0])) for b in _batches(prompts))
         with tempfile.TemporaryDirectory(prefix="vllm-gaudi-logprobs-") as folder:
             options = offload.plan(self._skeleton, gib, working, folder, self._needs_converting)
             self.model = self._load_weights(torch.float32, **options)
@@ -105,20 +104,18 @@ class Checkpoint:
     def references(self, prompts: Sequence[Sequence[int]], k: int) -> list[list[Position]]:
         """Unchunked fp32 forwards on the CPU. They share no code with the plugin's scorer.
 
-        Each forward reads all weights. If some are on disk, the prompts after the first, which
-        should be short, share one forward. Padding on the right cannot reach an earlier token.
+        Each forward reads all weights, so prompts of like length share one. They are padded on
+        the right, which no earlier token can see.
         """
-        batches = [prompts[:1], prompts[1:]] if self._is_on_disk else [[p] for p in prompts]
-        batches, found = [batch for batch in batches if batch], []
-        with self._progress(len(batches)):
+        batches, found = _batches(prompts), {}
+        with self._layer_by_layer(len(batches)):
             for batch in batches:
-                width = max(map(len, batch))
-                ids = torch.tensor([[*p, *[p[-1]] * (width - len(p))] for p in batch])
+                ids = torch.tensor([[*p, *[p[-1]] * (len(batch[0]) - len(p))] for p in batch])
                 with offload.OnlyLoadedWeights():
                     logits = self.model(ids, use_cache=False).logits
-                found += [_positions(logits[i], prompt, k) for i, prompt in enumerate(batch)]
+                found |= {tuple(p): _positions(logits[i], p, k) for i, p in enumerate(batch)}
                 del logits  # before the next forward makes its own
-        return found
+        return [found[tuple(prompt)] for prompt in prompts]
 
     def hidden_states(self, token_ids: Tensor) -> Any:
         """[1, N, H]. Eager attention takes memory by the square of N, so a long prompt gets
@@ -194,23 +191,28 @@ class Checkpoint:
         has_safetensors = any(transformers.utils.has_file(self.name, name) for name in names)
         return bool(self._quantization) or not has_safetensors
 
+    def _working_bytes(self, tokens: int) -> int:
+        logits: int = 2 * 4 * tokens * self._config.vocab_size  # a soft cap makes a second copy
+        return max(self._attention_bytes(tokens), logits)
+
     def _attention_bytes(self, tokens: int) -> int:
         """Eager attention holds two fp32 squares for each head, and a few more as masks."""
         heads: int = getattr(self._config, "num_attention_heads", 0)
         return 4 * (2 * heads + 3) * tokens**2
 
     @contextmanager
-    def _progress(self, forwards: int) -> Iterator[None]:
+    def _layer_by_layer(self, forwards: int) -> Iterator[None]:
         kinds = self.model._no_split_modules or ()
         layers = [m for m in self.model.get_decoder().modules() if type(m).__name__ in kinds]
         bar = tqdm(desc="layers", total=forwards * len(layers), disable=not self._is_on_disk)
 
-        def advance(*_: Any) -> None:  # a hook's result would replace the layer's
+        def after_layer(*_: Any) -> None:
             bar.update()
+            offload.release_free_memory()
 
         with bar, ExitStack() as hooks:
             for layer in layers:
-                hooks.enter_context(layer.register_forward_hook(advance))
+                hooks.enter_context(layer.register_forward_hook(after_layer))
             yield
 
     def _load(self, loader: Any, **options: Any) -> Any:
@@ -219,6 +221,16 @@ class Checkpoint:
         except Exception as error:  # the hub, the file system and each format raise their own
             reason = str(error).strip().partition("\n")[0]
             raise CannotRun(f"transformers cannot load {self.name}: {reason}") from error
+
+
+def _batches(prompts: Sequence[Sequence[int]]) -> list[list[Sequence[int]]]:
+    """Longest first. Padding a prompt to over twice its length would cost more than a forward."""
+    batches: list[list[Sequence[int]]] = []
+    for prompt in sorted(prompts, key=len, reverse=True):
+        if not batches or len(batches[-1][0]) > 2 * len(prompt):
+            batches.append([])
+        batches[-1].append(prompt)
+    return batches
 
 
 def _positions(logits: Tensor, prompt: Sequence[int], k: int) -> list[Position]:

@@ -1,5 +1,6 @@
 """Plans which of a reference's weights stay in memory, and refuses what cannot fit."""
 
+import ctypes
 import re
 import shutil
 from collections.abc import Callable, Iterator
@@ -70,6 +71,12 @@ class OnlyLoadedWeights(TorchFunctionMode):
         if len({arg.is_meta for arg in args if isinstance(arg, torch.Tensor)}) > 1:
             raise CannotRun("this model cannot run from disk; raise --reference-memory to hold it")
         return func(*args, **(kwargs or {}))
+
+
+def release_free_memory() -> None:
+    """glibc keeps what each layer frees, so that memory would grow with the model's depth."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def available_memory() -> int:

@@ -58,7 +58,7 @@ def _local(options: Namespace, own_text: str | None) -> tuple[dict[str, Any], li
     tokens = model.tokenize(own_text or text.built_in(), split_special_tokens=True)
     prompt = _fit(tokens, model.context, own_text)
     note(f"loading {model.name} ...")
-    with model.within(options.reference_memory, len(prompt)):
+    with model.within(options.reference_memory, [prompt]):
         model.check_head()
         note("computing the reference ...")
         (reference,) = model.references([prompt], TOP)
@@ -119,7 +119,7 @@ def _remote(options: Namespace, own_text: str | None) -> tuple[dict[str, Any], l
 def _own_reference(model: "Checkpoint", gib: float | None) -> remote.Reference:
     def reference(prompts: Sequence[Sequence[int]]) -> list[list[Position]]:
         note(f"loading {model.name} ...")
-        with _other_references(), model.within(gib, len(prompts[0])):
+        with _other_references(), model.within(gib, prompts):
             note("computing the reference ...")
             return model.references(prompts, TOP)
 

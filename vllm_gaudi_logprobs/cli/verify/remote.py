@@ -11,7 +11,6 @@ from ..errors import CannotRun, note
 from . import arrays
 from .verdict import TOP, Case, judge
 
-# The scores of several prompts, of which the first is the long one.
 Reference = Callable[[Sequence[Sequence[int]]], Sequence[Sequence[Position]]]
 
 _EDGES = (1, 2, 127, 128, 129, 130, 511, 512, 513, 514)  # N tokens have N - 1 rows
