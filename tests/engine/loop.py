@@ -179,7 +179,8 @@ class Loop:
     def _receive(self, batch):
         for output in batch.outputs:
             self.sent[output.request_id].append(output)
-        for output in self._outputs.process_outputs(batch.outputs).request_outputs:
+        packed = {name: getattr(batch, name) for name in {"packed_logprobs"} & {*dir(batch)}}
+        for output in self._outputs.process_outputs(batch.outputs, **packed).request_outputs:
             self.done[output.request_id] = output
 
 

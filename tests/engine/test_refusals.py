@@ -2,7 +2,9 @@
 
 from unittest import mock
 
+import numpy as np
 import pytest
+from vllm.v1.outputs import LogprobsLists
 
 from tests.engine.loop import Loop
 from tests.support.checks import FP32, assert_positions
@@ -46,6 +48,26 @@ def test_it_is_refused_before_it_runs(new_loop, llama, is_alone):
     assert [output.outputs[0].finish_reason for output in done.values()] == ["length"] * len(done)
     if not is_alone:
         assert_positions(done["short"].prompt_logprobs, SHORT, llama.reference(SHORT), 1, FP32)
+
+
+def test_a_neighbour_keeps_its_sampled_logprobs(new_loop, monkeypatch):
+    """From vLLM 0.36 on they travel in one array, which has a place for each output."""
+    loop = new_loop()
+    step = loop.runner.step
+
+    def with_logprobs(scheduled):
+        output = step(scheduled)
+        rows = len(output.req_ids)
+        ids, scores = np.full((rows, 1), 7), np.full((rows, 1), -2.5, np.float32)
+        output.logprobs = LogprobsLists(ids, scores, np.ones(rows, int)) if rows else None
+        return output
+
+    monkeypatch.setattr(loop.runner, "step", with_logprobs)
+    loop.add("neighbour", SHORT, None, logprobs=0)
+    loop.add("reached", LONG, 1, logprobs=0)
+    done = loop.run()
+    assert done["neighbour"].outputs[0].logprobs[0][7].logprob == -2.5
+    assert not done["reached"].outputs[0].logprobs
 
 
 def test_an_accepted_fault_refuses_nothing_and_is_announced(new_loop):

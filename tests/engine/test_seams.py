@@ -53,6 +53,7 @@ KNOWN |= {"score_keeper", "scoring_pipeline", "_rehearse", "unmended_faults"}
 # No class defines these. If they move, only scoring requests get an error, or the gather no vote.
 KNOWN |= {"engine_client", "openai_serving_completion", "openai_serving_models"}
 KNOWN |= {"compute_logits", "_gather_logits"}
+KNOWN |= {"_is_blocked_waiting_status"}  # declared, and used, only where vLLM is older than 0.33
 
 
 def declared_for(path):
