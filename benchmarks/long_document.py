@@ -19,7 +19,7 @@ import numpy as np
 
 from vllm_gaudi_logprobs import cli
 from vllm_gaudi_logprobs.cli.score import models
-from vllm_gaudi_logprobs.cli.score.scores import Array, Scores
+from vllm_gaudi_logprobs.cli.score.outcomes import Array, Scores
 
 TOP, VOCABULARY = 20, 100_000
 TOKEN_BYTES = 4 * (2 * TOP + 5)

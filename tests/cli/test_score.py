@@ -18,7 +18,7 @@ from tests.cli import oracle
 from tests.cli.fake_server import ARRAYS, VLLM_METRICS, FakeServer
 from vllm_gaudi_logprobs import cli
 from vllm_gaudi_logprobs.cli.client import TOKEN_ROUTE
-from vllm_gaudi_logprobs.cli.score import scoring
+from vllm_gaudi_logprobs.cli.score import corpus_scorer
 from vllm_gaudi_logprobs.cli.score.windows import windows
 
 
@@ -130,7 +130,7 @@ def test_a_missing_extra_is_named(refusal, corpus, monkeypatch):
 @pytest.mark.parametrize(("size", "ahead"), [(100, 7), (12_000, 2), (10**6, 1)])
 def test_it_reads_only_a_few_documents_ahead_and_fewer_long_ones(size, ahead):
     taken = []
-    results = scoring._in_order(
+    results = corpus_scorer._in_order(
         abs, (taken.append(n) or -n for n in range(10_000)), lambda _: size, 8
     )
     assert [next(results)[1] for _ in range(50)] == list(range(50))

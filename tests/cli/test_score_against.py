@@ -15,7 +15,7 @@ from tests.cli.fake_server import ARRAYS, FakeServer
 from tests.support.models import Checkpoint
 from vllm_gaudi_logprobs.cli import main
 from vllm_gaudi_logprobs.cli.score import divergence
-from vllm_gaudi_logprobs.cli.score.scores import Scores
+from vllm_gaudi_logprobs.cli.score.outcomes import Scores
 
 
 @pytest.fixture

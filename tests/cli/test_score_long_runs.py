@@ -12,7 +12,7 @@ from tests.cli import chat, oracle
 from tests.cli.fake_server import ARRAYS, FakeServer
 from vllm_gaudi_logprobs.cli import main
 from vllm_gaudi_logprobs.cli.score import folder, models
-from vllm_gaudi_logprobs.cli.score.scores import Scores
+from vllm_gaudi_logprobs.cli.score.outcomes import Scores
 
 
 def failing(status, *lengths):

@@ -14,9 +14,9 @@ from .. import plots
 from ..errors import CannotRun, note
 from . import files, models, plan, report, resume
 from .corpus import Corpus
+from .corpus_scorer import CorpusScorer, Task
 from .folder import Folder, Writer, claimed
-from .scores import FailedDocument, Outcome
-from .scoring import CorpusScorer, Task
+from .outcomes import FailedDocument, Outcome
 from .stored import Origin
 from .totals import Comparison, Likelihood
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from . import messages
 from .messages import Message
-from .scores import Array
+from .outcomes import Array
 
 _MAIN_FIELDS = ("text", "messages", "completion", "input_ids")  # the first that a row has wins
 _MASKS = ("attention_mask", "completion_mask", "assistant_masks")

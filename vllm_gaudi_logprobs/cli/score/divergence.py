@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .scores import Array, Scores
+from .outcomes import Array, Scores
 
 _LEAST_REST = 1e-5  # one minus a sum of fp32 probabilities is noise below this
 

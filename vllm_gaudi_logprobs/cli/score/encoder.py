@@ -6,7 +6,7 @@ import numpy as np
 
 from .contents import Completion, Content, Conversation, Text, TokenIds
 from .models import Tokenizer
-from .scores import Array
+from .outcomes import Array
 from .turns import ChatTemplate, Rendering, joint
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..errors import CannotRun
 from . import stored
 from .corpus import Corpus
-from .scores import FailedDocument, Outcome, ScoredDocument
+from .outcomes import FailedDocument, Outcome, ScoredDocument
 from .stored import Footer, Origin
 
 _PART_NUMBERS = 2_000_000  # held in memory until they are written: 8 MB

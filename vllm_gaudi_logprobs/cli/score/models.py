@@ -15,7 +15,7 @@ from ..answers import Malformed, array_field, positions
 from ..client import ARRAY_ROUTE, COMPLETIONS, TOKEN_ROUTE, Server
 from ..connection import Connection, RequestFailure
 from ..errors import Unscorable, needs_extra, note
-from .scores import Array, Scores
+from .outcomes import Array, Scores
 
 _HEAD_SIZE = re.compile(r"prompt_logprob_token_ids: .*from 0 to (\d+)")  # in the route's refusal
 _MINUS_INFINITY = -9999  # as /v1/completions spells it

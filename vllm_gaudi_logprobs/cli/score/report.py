@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import plots
 from ..errors import printable
-from .scores import Array
+from .outcomes import Array
 from .totals import EDGES
 
 _BINS_TO_A_BAR = 25

@@ -3,8 +3,8 @@
 from dataclasses import asdict
 
 from ..errors import CannotRun, note
+from .corpus_scorer import CorpusScorer
 from .folder import Folder
-from .scoring import CorpusScorer
 from .stored import Origin
 
 # A name does not identify the weights: on Gaudi, FP8 is often served from the bf16 checkpoint.

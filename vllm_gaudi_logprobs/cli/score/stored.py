@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..errors import CannotRun
-from .scores import Array, FailedDocument, ScoredDocument, Scores
+from .outcomes import Array, FailedDocument, ScoredDocument, Scores
 
 _KEY = b"vllm_gaudi_logprobs"
 _FAILED_KEY = b"vllm_gaudi_logprobs_failed"  # a key of its own, so that either version can have it

@@ -7,7 +7,7 @@ import numpy as np
 
 from .contents import Text
 from .corpus import Document
-from .scores import Array, ScoredDocument
+from .outcomes import Array, ScoredDocument
 
 # Percentiles come from a histogram. Each bin is 1.2% wide; the outer two are open.
 EDGES = np.logspace(-8, 3, 11 * 200 + 1)

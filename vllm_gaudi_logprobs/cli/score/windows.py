@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .scores import Array
+from .outcomes import Array
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from .contents import Conversation
 from .corpus import Document
 from .encoder import Encoded, Encoder
 from .models import Model
-from .scores import Array, FailedDocument, Outcome, ScoredDocument, Scores
+from .outcomes import Array, FailedDocument, Outcome, ScoredDocument, Scores
 from .stored import Origin
 from .windows import Window, windows
 
