@@ -37,8 +37,8 @@ def run(arguments: list[str]) -> float:
     model = SimpleNamespace(name="random", checkpoint="random", url=None, route="none")
     model.longest_prompt = model.default_window = 4096
     model.concurrency, model.head_size, model.known_faults = 32, None, []
-    model.score, model.tokenizer = random_scores, SimpleNamespace(tokenize=lambda *_: [])
-    model.declared_bos = lambda: None
+    model.score = random_scores
+    model.tokenizer = SimpleNamespace(tokenize=lambda *_: [], detokenize=lambda _: "")
     models.connect = lambda *_: model
     with contextlib.redirect_stdout(io.StringIO()):
         if cli.main(["score", "--url", "unused", *arguments]):

@@ -15,8 +15,12 @@ import transformers
 
 from tests.cli import oracle
 from tests.support.models import Checkpoint
+from vllm_gaudi_logprobs.cli.score.encoder import Encoder, Habits
+from vllm_gaudi_logprobs.cli.score.rows import RowReader
+from vllm_gaudi_logprobs.cli.score.tokenizers import LocalTokenizer
 
 SPECIAL = "<s> </s> <go> <stop> <done> <call> <think> </think> [Q] [/Q] <user> <bot>".split()  # noqa: SIM905
+BOS = 0
 MERGES = [
     ("Ċ", "Ċ"),
     ("Ġ", "Ġ"),
@@ -75,6 +79,11 @@ _SHAPES = {
     # A turn without its reasoning has the closing tag where the generation prompt has the opening.
     "glm-4.7": "EACH IF_BOT <bot> IF_CURRENT <think>(( THOUGHT </think> ANSWER CALLS </s>)) ELSE "
     "</think>(( ANSWER CALLS </s>)) END ELSE <user>{{ m.content }} NEXT PROMPT <bot><think> END",
+    # A tool's result lies inside the turn, and the generation prompt has an empty reasoning block.
+    "gemma4": "EACH {% set goes_on = not loop.first and messages[loop.index0 - 1].role == 'tool' %}"
+    "IF_BOT {% if not goes_on %}<go>assistant LF END (({% if m.tool_calls %} CALLS [Q] ELSE "
+    "ANSWER <stop> END )){% elif m.role == 'tool' %}{{ m.content }}[/Q] ELSE OTHER NEXT "
+    "PROMPT {% if messages[-1].role != 'tool' %}<go>assistant LF <think></think> END END",
     # No end-of-turn token.
     "glm": "EACH IF_BOT <bot>((<think> IF_CURRENT THOUGHT END </think>"
     "{{ m.content.split('</think>')[-1] | trim }} CALLS )) ELSE <user>{{ m.content }} NEXT "
@@ -120,6 +129,22 @@ def checkpoint(weights, path, shape="llama", adds_bos=True):
     return Checkpoint(path)
 
 
+def local(loaded):
+    """`score`'s view of a transformers tokenizer."""
+    found = LocalTokenizer("tiny")
+    found._loaded = loaded
+    return found
+
+
+def encoder(tokenizer, turns="assistant"):
+    return Encoder(tokenizer, Habits.of(tokenizer), turns, None)
+
+
+def content(row, field=None):
+    (found,) = RowReader(field).documents(row)
+    return found
+
+
 def said(*texts):
     """The user and the assistant take turns."""
     return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
@@ -154,7 +179,7 @@ PROMPT, COMPLETION = "Two spaces, and the word  h", "ello, which one token spans
 IDS = list(range(20, 120))
 LABELS = [token if 30 <= token < 50 or 90 <= token < 100 else -100 for token in IDS]
 ROWS = {
-    "text": {"text": "Plain text wins.", "messages": CHAT},
+    "text": {"text": "A plain text.", "input_ids": IDS[:9]},
     "messages": {"messages": CHAT, "prompt": "as in many data sets"},
     "tools": {"messages": AGENT, "tools": TOOLS},
     "strings": {"prompt": PROMPT, "completion": COMPLETION},
@@ -203,6 +228,6 @@ def expected(row, shape="llama", turns="assistant"):
     return tokens, list(range(1, len(tokens))) if turns == "all" else sum(spans, [])  # noqa: RUF017
 
 
-def logprobs(model, tokens, positions, window, stride):
+def logprobs(model, tokens, positions, window, stride, bos=BOS):
     rows, targets = torch.tensor(positions) - 1, torch.tensor(tokens)[positions]
-    return oracle.distributions(model, tokens, window, stride)[rows, targets]
+    return oracle.distributions(model, tokens, window, stride, bos)[rows, targets]

@@ -71,6 +71,7 @@ class FakeServer(ThreadingHTTPServer):
             tools=body["tools"],
             add_generation_prompt=body["add_generation_prompt"],
             tokenize=False,
+            **body.get("chat_template_kwargs", {}),
         )
         return self.tokenizer.encode(text, add_special_tokens=body.get("add_special_tokens", True))
 

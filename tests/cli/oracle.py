@@ -10,13 +10,14 @@ def tokens_of(checkpoint, texts):
     return [tokens for tokens in encoded if len(tokens) > 1]
 
 
-def distributions(checkpoint, tokens, window, stride):
-    """[N - 1, V]"""
+def distributions(checkpoint, tokens, window, stride, bos=None):
+    """[N - 1, V]. `bos` takes the first place of each later window."""
     rows, done = [checkpoint.reference(tokens[:window])], window
     while done < len(tokens):
         new = min(stride, len(tokens) - done)
         done += new
-        rows.append(checkpoint.reference(tokens[done - window : done])[-new:])
+        first, *rest = tokens[done - window : done]
+        rows.append(checkpoint.reference([first if bos is None else bos, *rest])[-new:])
     return torch.cat(rows)
 
 

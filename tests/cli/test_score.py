@@ -85,7 +85,7 @@ def test_it_is_lm_evals_rolling_perplexity_if_the_tokenizer_adds_a_first_token(
     requests = [Instance("loglikelihood_rolling", {}, (text,), 0) for text in texts if text.strip()]
     expected = sum(harness.loglikelihood_rolling(requests))
 
-    summary = score(corpus, "--model", tmp_path / "model", "--window", 300)
+    summary = score(corpus, "--model", tmp_path / "model", "--window", 300, "--no-bos")
     size = sum(len(text.encode()) for text in texts if text.strip())
     assert (summary["documents"], summary["tokens"]) == (6, size)
     assert summary["log_likelihood"] == pytest.approx(expected, rel=1e-6)
@@ -190,6 +190,7 @@ def test_an_array_of_the_wrong_shape_is_never_summed(refusal, server, corpus):
         (["--top", 5], "--top needs --output"),
         (["--turns", "last"], "--turns needs conversations"),
         (["--bos"], "name it with --bos-token"),
+        (["--bos", "--no-bos"], "contradicts"),
         (["--bos-token", "<bos>"], "is 5 tokens, not one"),
         (["--concurrency", 5000], "1024 at most"),
         (["--max-kl", 1], "need --against"),

@@ -10,12 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.cli import oracle
+from tests.cli import chat, oracle
 from tests.cli.fake_server import ARRAYS, FakeServer
 from tests.support.models import Checkpoint
 from vllm_gaudi_logprobs.cli import main
 from vllm_gaudi_logprobs.cli.score import divergence
 from vllm_gaudi_logprobs.cli.score.outcomes import Scores
+
+LENGTHS = [39, 1559, 14, 799, 1]  # the scored tokens of each document
 
 
 @pytest.fixture
@@ -54,11 +56,17 @@ def test_the_figures_are_those_of_transformers(
     for percent, value in summary["kl_percentiles"].items():
         expected = np.percentile(bound, float(percent), method="inverted_cdf")
         assert value == pytest.approx(expected, rel=0.01)
-    means = [part.mean().item() for part in bound.split([39, 1559, 14, 799, 1])]
+    means = [part.mean().item() for part in bound.split(LENGTHS)]
     worst = sorted(zip(means, ("doc-0", "doc-2", "doc-5", "doc-6", "doc-7"), strict=True))[::-1]
     assert [(d["kl"], d["id"]) for d in summary["worst_documents"]] == [
         (pytest.approx(mean, rel=1e-3), name) for mean, name in worst
     ]
+    sums, counts = np.array(means) * LENGTHS, np.array(LENGTHS)
+    spread = np.std(sums - sums.sum() / counts.sum() * counts, ddof=1)
+    assert summary["kl_standard_error"] == pytest.approx(spread / 5**0.5 / counts.mean(), rel=1e-2)
+    assert [it["kl"] for it in summary["worst_tokens"]] == pytest.approx(
+        bound.topk(5).values.tolist(), rel=1e-3
+    )
     assert saved.with_name("kl.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -114,6 +122,59 @@ def test_the_gate(score, command, other, corpus, saved):
     assert (code, summary["kl"]) == (1, None)
 
 
+@pytest.mark.parametrize("skip", [[], ["--skip-failed"]])
+@pytest.mark.parametrize("sound", [[14], []])
+def test_the_gate_fails_a_model_that_cannot_score_a_document(
+    command, server, corpus, saved, capsys, skip, sound
+):
+    server.spoil_scores = lambda scores: scores * (1 if len(scores) in sound else np.nan)
+    flags = [corpus, "--url", server.url, "--against", saved, "--max-kl", 0.01, *skip]
+    code, summary = command("score", *flags, "--output", saved.with_name("out"))
+    assert code == 1 and "NaN" in json.dumps(summary)
+    if skip and sound:
+        assert (summary["kl"], summary["lost_documents"]) == (0, 4)
+        assert main(["score", *map(str, flags)]) == 1
+        assert "FAIL: this model gave no scores for 4 document(s)" in capsys.readouterr().out
+
+
+def test_the_gate_passes_over_what_the_reference_could_not_score(score, server, corpus, tmp_path):
+    server.spoil_scores = lambda scores: scores * (np.nan if len(scores) == 14 else 1)
+    flags = (corpus, "--url", server.url, "--skip-failed")
+    score(*flags, "--output", tmp_path / "saved")
+    assert score(*flags, "--against", tmp_path / "saved", "--max-kl", 0.01)["lost_documents"] == 0
+
+
+def test_the_worst_tokens_show_where_the_damage_is(score, server, tmp_path):
+    server.tokenizer = chat.tokenizer("chatml")
+    messages = chat.said("Who?", "Only Zoo is damaged", "And?", "This last turn is quite sound.")
+    flags = (chat.write(tmp_path / "a.jsonl", [{"messages": messages}]), "--url", server.url)
+    score(*flags, "--output", tmp_path / "saved")
+    tokens, _ = chat.expected({"messages": messages}, "chatml")
+    place = tokens.index(server.tokenizer.convert_tokens_to_ids("Z"))
+
+    def spoil(scores):
+        scores = scores.clone()
+        scores[place - 1 : place] = scores[place - 1 : place].flip(1)
+        return scores
+
+    server.spoil_scores = spoil
+    summary = score(*flags, "--against", tmp_path / "saved")
+    worst = summary["worst_tokens"][0]
+    assert (worst["id"], worst["position"], worst["token"]) == ("a.jsonl:1", place, "Z")
+    assert worst["context"].endswith("assistant\nOnly ") and worst["after"] == "oo is da"
+    assert worst["logprob"] != worst["reference_logprob"] and summary["kl_standard_error"] is None
+    assert "Only Zoo" in summary["worst_documents"][0]["text"]
+
+
+def test_a_references_window_need_not_fit_if_every_document_does(score, refusal, server, tmp_path):
+    flags = (chat.write(tmp_path / "a.jsonl", [{"text": "a" * 50}]), "--url", server.url)
+    score(*flags, "--output", tmp_path / "saved")
+    server.context = 51
+    assert score(*flags, "--against", tmp_path / "saved")["kl"] == 0
+    server.context = 50
+    assert "save the reference with --window 49" in refusal(*flags, "--against", tmp_path / "saved")
+
+
 def test_nan_at_the_saved_ids_is_an_error(refusal, other, corpus, saved):
     other.spoil_arrays = chosen_times(np.nan)
     assert "NaN" in refusal(corpus, "--url", other.url, "--against", saved)
@@ -148,7 +209,7 @@ def test_what_cannot_be_compared_is_refused(score, refusal, other, corpus, saved
     assert "save the reference with --window 299" in refusal(*flags, saved)
     other.context = 700
     other.add_token("Grüße")  # only a document shows this one
-    assert "(id 'doc-5'): its saved tokens are others" in refusal(*flags, saved)
+    assert "(id 'doc-5'): the saved tokens differ" in refusal(*flags, saved)
     other.add_token("GUESS")
     assert "made with another tokenizer" in refusal(*flags, saved)
     corpus.write_text(corpus.read_text().replace('"ab"', '"ba"'))
@@ -167,8 +228,8 @@ def test_the_readable_report_escapes_documents(score, server, other, tmp_path, c
     flags = ["--url", other.url, "--against", str(tmp_path / "saved"), "--max-kl", "1e-6"]
     assert main(["score", str(path), *flags]) == 1
     output = capsys.readouterr().out
-    assert r"\x1b[2J: red\x1b[31m\nnext\u202e" in output and "\x1b" not in output
-    assert "a lower bound: the saved ids cover" in output and "FAIL: the mean KL is above" in output
+    assert r"\x1b[2J: KL" in output and r"red\x1b[31m" in output and "\x1b" not in output
+    assert "FAIL: the mean KL is above 1e-06 nats, over the saved top 20, which cover " in output
 
 
 def test_a_gate_does_not_pass_on_an_earlier_runs_figures(score, refusal, server, corpus, saved):

@@ -12,13 +12,14 @@ from vllm_gaudi_logprobs.cli import text
 from vllm_gaudi_logprobs.cli.errors import CannotRun
 from vllm_gaudi_logprobs.cli.score import files, plan
 from vllm_gaudi_logprobs.cli.score.corpus import Corpus
+from vllm_gaudi_logprobs.cli.score.rows import RowReader
 
 TEXTS = ["Grüße aus Köln\r\nи 東京 🙂", "", "one\u2028line\x85still"]
 LINES = [json.dumps({"id": i, "text": t}, ensure_ascii=False) for i, t in enumerate(TEXTS)]
 
 
 def read(*paths, field=None):
-    return [(d.id, d.content.text) for d in Corpus(files.find(paths, []), field)]
+    return [(d.id, d.content.text) for d in Corpus(files.find(paths, []), RowReader(field))]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "A.JSONL", "a.jsonl.gz", "a.json.GZ", "a.ndjson"])
@@ -29,6 +30,32 @@ def test_json_lines_as_people_save_them(encoding, mark, line_end, name, tmp_path
     data = (mark + line_end.join(LINES)).encode(encoding)
     (tmp_path / name).write_bytes(gzip.compress(data) if name.lower().endswith("gz") else data)
     assert read(tmp_path / name) == list(enumerate(TEXTS))
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "dump", "a.json.gz"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_file_that_is_one_json_array(name, encoding, tmp_path):
+    data = ("\r\n[\r\n  " + ",\r\n  ".join(LINES) + "\r\n]\r\n").encode(encoding)
+    (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith("gz") else data)
+    assert read(tmp_path / name) == list(enumerate(TEXTS))
+
+
+def test_a_json_array_past_its_limit_is_refused(tmp_path):
+    (path := tmp_path / "a.json.gz").write_bytes(gzip.compress(b"[" * 2**22) * 2**10)
+    with pytest.raises(CannotRun, match="more than 128 MiB; convert it to JSON Lines"):
+        read(path)
+
+
+def test_links_that_lead_in_a_circle_are_not_followed(tmp_path):
+    for name in ("corpus/sub/a.txt", "elsewhere/b.txt", "outside.txt"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    links = {"corpus/1": ".", "corpus/2": ".", "corpus/sub/up": "..", "corpus/above": ".."}
+    for name, target in (
+        links | {"corpus/to": "../elsewhere", "elsewhere/back": "../corpus"}
+    ).items():
+        (tmp_path / name).symlink_to(target)
+    assert [name for name, _ in read(tmp_path / "corpus")] == ["sub/a.txt", "to/b.txt"]
 
 
 def test_joined_files_have_a_mark_on_a_later_line(tmp_path):
@@ -49,7 +76,7 @@ def test_a_folder_is_read_in_the_order_of_its_names(tmp_path, capsys):
     (tmp_path / "b.jsonl").write_text('\n{"text": "b", "id": null}')
     for name in ("a.txt", "README.md", "._a.txt", ".git/x.txt", "scores/x.txt"):
         (tmp_path / name).write_text("")
-    corpus = Corpus(files.find([tmp_path], [tmp_path / "scores"]), "text")
+    corpus = Corpus(files.find([tmp_path], [tmp_path / "scores"]), RowReader("text"))
     expected = [("a.txt", ""), ("b.jsonl:2", "b"), ("sub/c.TXT.gz", "one\ntwo")]
     assert [(document.id, document.content.text) for document in corpus] == expected
     assert "left out 1 file(s) of other kinds" in capsys.readouterr().err
@@ -62,11 +89,14 @@ GOOD = b'{"text": "fine"}\n\n'
     ("name", "data", "cause"),
     [
         ("a.jsonl", GOOD + b'{"text": "cut', "a.jsonl, line 3: not one JSON object on a line"),
-        ("a.json", b'[{"text": "a"}]', "a.json, line 1: not one JSON object on a line"),
+        ("a.json", b'[{"text": "a"}, 5]', "a.json, item 2: not a JSON object"),
+        ("a.json", b'[{"text": "a"}, {"text": 5}]', "a.json, item 2: 'text' is of type int"),
+        ("a.json", b'[{"text": "K\xf6ln"}]', "a.json: not utf-8 text (at byte 12)"),
+        ("a.json", b'{\n  "text": "a"\n}', "a.json, line 1: not one JSON object on a line"),
         (
             "a.jsonl",
             GOOD + b'{"body": ""}',
-            "line 3: no field 'text', 'messages', 'completion' or 'input_ids'; "
+            "line 3: no field of 'text', 'messages', 'conversations', 'completion', 'input_ids'; "
             "give --field, one of ['body']",
         ),
         ("a.jsonl", GOOD + b'{"text": null}', "line 3: 'text' is null, not text"),
@@ -78,7 +108,11 @@ GOOD = b'{"text": "fine"}\n\n'
         ("a.parquet", b"not parquet", "a.parquet as Parquet"),
         ("a.arrow", b"not arrow", "a.arrow as Arrow"),
         ("a.jsonl.zst", pa.compress(GOOD * 900, "zstd", asbytes=True)[:-9], "a.jsonl.zst: Trunc"),
-        ("dump", b'[\n  {\n    "text": "a"\n  }\n]', "dump, line 1: not one JSON object"),
+        (
+            "dump",
+            b'[\n  {\n    "text": "a"\n  },\n',
+            "dump: not one JSON array (Expecting value: line 5",
+        ),
         ("a.jsonl", GOOD + b'{"text": ' + b"[" * 200_000, "line 3: it is nested too deeply"),
         ("a.jsonl", GOOD + b'{"id": ' + b"9" * 5000 + b"}", "line 3: a number has too many digits"),
         ("a.jsonl", GOOD + b'{"text": "", "id": "%s"}' % (b"a" * 5000), "line 3: its id is longer"),
@@ -116,7 +150,7 @@ def test_paths_that_are_no_corpus(corpus, tmp_path):
 
 
 def test_a_file_that_changes_during_the_run(corpus):
-    checked = Corpus(files.find([corpus], []), "text")
+    checked = Corpus(files.find([corpus], []), RowReader("text"))
     corpus.write_text('{"text": "other"}')
     with pytest.raises(CannotRun, match="changed during the run"):
         next(iter(checked))
@@ -126,7 +160,7 @@ def test_files_of_one_name_give_different_ids(tmp_path):
     for name in ("en/train.jsonl", "de/train.jsonl", "de/test.jsonl"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text('{"text": "abc"}')
-    found = Corpus(files.find([tmp_path / "en", tmp_path / "de"], []), "text")
+    found = Corpus(files.find([tmp_path / "en", tmp_path / "de"], []), RowReader("text"))
     assert [d.id for d in found] == ["en/train.jsonl:1", "de/test.jsonl:1", "de/train.jsonl:1"]
 
 

@@ -14,6 +14,8 @@ from vllm_gaudi_logprobs.cli import main
 from vllm_gaudi_logprobs.cli.score import folder, models
 from vllm_gaudi_logprobs.cli.score.outcomes import Scores
 
+CAP = 'gaudi_logprobs_known_fault{effect="Too low.",engine="0",fault="cap"} 1.0\n'
+
 
 def failing(status, *lengths):
     """doc-0 has 40 tokens, doc-5 has 15 and doc-7 has 2, which the route's probe has too."""
@@ -106,32 +108,37 @@ def test_concurrency(score, server, tmp_path, monkeypatch, wanted):
     assert len(threads) == wanted
 
 
+WITH_BOS = (("<s>abcd", 4), ("<s>dfgi", 3), ("<s>gijk", 2))
+
+
 @pytest.mark.parametrize(
-    ("adds_bos", "where", "flags"),
+    ("adds_bos", "where", "flags", "prompts"),
     [
-        (True, "server", ["--bos"]),
-        (False, "here", ["--bos"]),
-        (False, "server", ["--bos-token", "<s>"]),
+        (True, "server", [], WITH_BOS),
+        (True, "here", [], WITH_BOS),
+        (True, "server", ["--bos"], WITH_BOS),
+        (True, "server", ["--no-bos"], (("<s>abcd", 4), ("cdfgi", 3), ("fgijk", 2))),
+        (False, "here", [], (("abcdf", 4), ("dfgij", 3), ("fgijk", 1))),
+        (False, "here", ["--bos"], WITH_BOS),
+        (False, "server", ["--bos-token", "<s>"], WITH_BOS),
     ],
 )
-def test_every_window_starts_with_the_bos_token(
-    score, command, llama, tmp_path, adds_bos, where, flags
+def test_which_windows_start_with_the_bos_token(
+    score, llama, tmp_path, adds_bos, where, flags, prompts
 ):
     model, text = chat.checkpoint(llama, tmp_path / "model", adds_bos=adds_bos), "abcdfgijk"
     path, out = chat.write(tmp_path / "a.jsonl", [{"text": text}]), tmp_path / "out"
     with FakeServer(model) as server:
         source = ["--model", model.path] if where == "here" else ["--url", server.url]
-        score(path, *source, "--window", 5, "--stride", 3)
-        assert ("later windows lack the BOS" in command.notes) == adds_bos
         score(path, *source, "--window", 5, "--stride", 3, *flags, "--output", out)
-        assert "BOS" not in command.notes
         assert score(path, *source, "--against", out)["kl"] < 1e-6
     expected = []
-    for seen, new in (("abcd", 4), ("dfgi", 3), ("gijk", 2)):
-        tokens = chat.tokenizer().encode(seen)
+    for seen, new in prompts:
+        tokens = chat.tokenizer(adds_bos=False).encode(seen)
         expected += model.reference(tokens)[range(4), tokens[1:]][-new:].tolist()
     (row,) = pq.read_table(out).to_pylist()
-    assert (row["token_ids"], row["positions"]) == (chat.tokenizer().encode(text), [*range(1, 10)])
+    tokens = chat.tokenizer(adds_bos=len(expected) == len(text)).encode(text)
+    assert (row["token_ids"], row["positions"]) == (tokens, [*range(1, len(tokens))])
     assert row["logprobs"] == pytest.approx(expected, abs=1e-4)
 
 
@@ -146,7 +153,7 @@ def test_a_run_with_a_bos_token_does_not_mix_with_one_without(
 
 def test_known_faults_are_reported_and_leave_the_exit_code(score, server, corpus, capsys):
     assert score(corpus, "--url", server.url)["known_faults"] == []
-    server.metrics += 'gaudi_logprobs_known_fault{effect="Too low.",engine="0",fault="cap"} 1.0\n'
+    server.metrics += CAP
     faults = score(corpus, "--url", server.url)["known_faults"]
     assert faults == [{"fault": "cap", "effect": "Too low."}]
     server.statuses = {ARRAYS: failing(500, 15)}
@@ -154,6 +161,30 @@ def test_known_faults_are_reported_and_leave_the_exit_code(score, server, corpus
     output = capsys.readouterr().out
     for line in ("KNOWN FAULT      cap: Too low.", ", 1 failed", "failed documents doc-5: http"):
         assert line in output
+
+
+def test_a_folder_records_known_faults_and_a_comparison_shows_them(
+    score, refusal, server, corpus, tmp_path, capsys
+):
+    flags, sound = (corpus, "--url", server.url), server.metrics
+    server.metrics += CAP
+    score(*flags, "--output", out := tmp_path / "out")
+    server.metrics = sound
+    summary = score(*flags, "--against", out)
+    assert summary["reference_known_faults"] == [{"fault": "cap", "effect": "Too low."}]
+    assert summary["known_faults"] == []
+    assert main(["score", *map(str, flags), "--against", str(out)]) == 0
+    assert "REFERENCE FAULT  cap: Too low." in capsys.readouterr().out
+    assert "another set of known faults" in refusal(*flags, "--output", out)
+
+
+def test_a_refusal_for_a_known_fault_is_never_skipped(score, refusal, server, corpus):
+    """As with LongRoPE, only short prompts are refused. The probe of the route is one."""
+    server.error = {"error": {"message": "known_fault: long_rope; lower --max-model-len"}}
+    server.statuses = {ARRAYS: lambda body: 400 if len(body["prompt"]) < 20 else 200}
+    assert "lower --max-model-len" in refusal(corpus, "--url", server.url, "--skip-failed")
+    chat.write(corpus, [{"text": "a" * 30}])
+    assert score(corpus, "--url", server.url)["route"] == ARRAYS
 
 
 def test_a_repeated_option_keeps_its_last_value_and_says_so(score, command, server, corpus):

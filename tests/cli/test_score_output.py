@@ -15,9 +15,8 @@ import torch
 
 from tests.cli import oracle
 from tests.cli.fake_server import ARRAYS, FakeServer
+from tests.support.models import rounded_copy
 from vllm_gaudi_logprobs.cli.score import folder
-
-VERSION_1 = Path(__file__).with_name("version-1")
 
 
 @pytest.fixture
@@ -194,15 +193,41 @@ def test_a_folder_from_another_run_is_left_alone(
     assert cause in refusal(*job, *flags) and contents(out) == saved
 
 
-def test_other_weights_under_the_same_name_do_not_resume(score, refusal, server, job, out):
+@pytest.mark.parametrize("url", ["the same", "another"])
+def test_other_weights_under_the_same_name_do_not_resume(score, refusal, server, job, url):
     score(*job)
-    with FakeServer(server.checkpoint) as quantized:
-        quantized.spoil_scores = lambda scores: scores - 0.03
-        assert "does not repeat (off by 0.03 nats" in refusal(*job, "--url", quantized.url)
-    server.spoil_scores = quantized.spoil_scores  # at the same URL, this may be noise
-    score(*job)
-    server.spoil_scores = lambda scores: scores - 0.5
-    assert "does not repeat" in refusal(*job)
+    with FakeServer(server.checkpoint) as other:
+        quantized = server if url == "the same" else other
+        quantized.spoil_scores = lambda scores: scores - 0.001
+        assert "does not repeat (off by 0.001 nats" in refusal(*job, "--url", quantized.url)
+
+
+def test_a_routes_own_noise_is_no_other_weights(score, refusal, server, job):
+    random = torch.Generator().manual_seed(0)
+
+    def noisy(offset):
+        return lambda s: s - offset - 0.03 * torch.rand(len(s), 1, generator=random)
+
+    server.spoil_scores = noisy(0)
+    assert score(*job) == score(*job)
+    salts = {body.get("cache_salt") for path, body in server.requests if path == ARRAYS}
+    assert len(salts) == 5  # the run itself, and each repeat, which no cache may serve
+    server.spoil_scores = noisy(0.05)
+    assert "where its own noise is 0.01" in refusal(*job)
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_an_overwritten_checkpoint_is_noticed(
+    score, refusal, llama, job, out, tmp_path, is_finished
+):
+    path = shutil.copytree(llama.path, tmp_path / "model")
+    flags = (job[0], "--model", path, "--output", out)
+    score(*flags)
+    if not is_finished:
+        (out / "part-000004.parquet").unlink()
+    saved = contents(out)
+    rounded_copy(llama.path, path, bits=8)
+    assert "does not repeat" in refusal(*flags) and contents(out) == saved
 
 
 def test_a_short_first_document_does_not_vouch_for_the_weights(score, refusal, server, job, corpus):
@@ -236,7 +261,7 @@ def flip_a_byte(part):
 
 def from_the_future(part):
     table = pq.read_table(part)
-    facts = json.dumps({"format_version": 3})
+    facts = json.dumps({"format_version": 4})
     pq.write_table(table.replace_schema_metadata({"vllm_gaudi_logprobs": facts}), part)
 
 
@@ -247,25 +272,10 @@ def from_the_future(part):
         (lambda part: part.write_bytes(part.read_bytes()[:-99]), "if it is damaged"),
         (flip_a_byte, "if it is damaged"),
         (lambda part: shutil.copy(part.with_name("part-000000.parquet"), part), "repeats"),
-        (from_the_future, "format version 3; upgrade"),
+        (from_the_future, "format version 4; upgrade"),
     ],
 )
 def test_a_damaged_folder_gives_no_figure(score, refusal, job, out, damage, cause):
     score(*job)
     damage(out / "part-000001.parquet")
     assert cause in refusal(*job)
-
-
-def test_a_version_1_folder_is_still_read(score):
-    """The folder is distilgpt2's, saved with `--window 16 --top 5`. It is never written again."""
-    corpus, saved = VERSION_1 / "docs.jsonl", VERSION_1 / "scores"
-    summary = score(corpus, "--model", "distilbert/distilgpt2", "--against", saved)
-    assert (summary["documents"], summary["window"], summary["top1_agreement"]) == (3, 16, 1)
-    assert summary["perplexity_ratio"] == pytest.approx(1, abs=1e-4) and summary["kl"] < 1e-5
-
-
-def test_version_1_is_still_written(score, job, out):
-    score(*job)
-    ours, kept = (pq.read_schema(p / "part-000000.parquet") for p in (out, VERSION_1 / "scores"))
-    facts = [json.loads(schema.metadata[b"vllm_gaudi_logprobs"]) for schema in (ours, kept)]
-    assert ours.equals(kept) and facts[0].keys() == facts[1].keys()

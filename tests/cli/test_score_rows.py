@@ -1,7 +1,6 @@
 """Conversations, prompts with completions, and token ids, from the file to the saved folder."""
 
 import json
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,8 +12,8 @@ from tests.cli.fake_server import ARRAYS, FakeServer
 from vllm_gaudi_logprobs.cli import main
 from vllm_gaudi_logprobs.cli.score import files
 from vllm_gaudi_logprobs.cli.score.corpus import Corpus
+from vllm_gaudi_logprobs.cli.score.rows import RowReader
 
-VERSION_2 = Path(__file__).with_name("version-2")
 WINDOWS = ("--window", 64, "--stride", 40)
 
 
@@ -95,7 +94,9 @@ def test_a_comparison_and_its_resumption(
     bounds = []
     for tokens, positions in map(chat.expected, chat.ROWS.values()):
         rows = torch.tensor(positions) - 1
-        both = (oracle.distributions(m, tokens, 64, 40)[rows].double() for m in (model, other))
+        both = (
+            oracle.distributions(m, tokens, 64, 40, chat.BOS)[rows].double() for m in (model, other)
+        )
         bounds.append(oracle.between(*both, top=20)[1])
     assert summary["kl"] == pytest.approx(torch.cat(bounds).mean().item(), rel=1e-3)
 
@@ -110,7 +111,7 @@ def test_a_template_that_writes_the_date_compares_on_another_day(
     assert score(*flags, "--against", tmp_path / "saved")["kl"] == 0
     assert "using the saved one" in command.notes
     server.tokenizer.chat_template = chat.template("qwen3")
-    assert "another tokenizer or chat template" in refusal(*flags, "--against", tmp_path / "saved")
+    assert "same tokenizer and chat template" in refusal(*flags, "--against", tmp_path / "saved")
 
 
 def test_token_ids_need_no_tokenizer(score, refusal, llama, server, tmp_path):
@@ -124,7 +125,7 @@ def test_token_ids_need_no_tokenizer(score, refusal, llama, server, tmp_path):
 
 
 def fingerprint(path, field=None):
-    return Corpus(files.find([path], []), field).texts_sha256
+    return Corpus(files.find([path], []), RowReader(field)).texts_sha256
 
 
 def test_the_forms_of_one_conversation_are_one_corpus(tmp_path):
@@ -146,7 +147,10 @@ def test_the_forms_of_one_conversation_are_one_corpus(tmp_path):
 
 
 def test_one_parquet_file_may_mix_kinds_that_differ_in_their_columns(tmp_path):
-    rows = [{"text": None, "messages": None} | chat.ROWS[kind] for kind in ("labels", "text")]
+    rows = [
+        {"text": None, "messages": None, "labels": None} | chat.ROWS[kind]
+        for kind in ("labels", "text")
+    ]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     assert fingerprint(tmp_path / "a.parquet") == fingerprint(
         chat.write(tmp_path / "a.jsonl", rows)
@@ -155,7 +159,85 @@ def test_one_parquet_file_may_mix_kinds_that_differ_in_their_columns(tmp_path):
 
 def test_what_counts_is_part_of_the_corpus(tmp_path):
     rows = [*chat.ROWS.values(), {"prompt": chat.PROMPT + "e", "completion": chat.COMPLETION[1:]}]
+    rows += [{"messages": chat.CHAT, "chat_template_kwargs": {"enable_thinking": False}}]
+    rows += [{"messages": [*chat.CHAT[:-1], chat.CHAT[-1] | {"weight": 0}]}]
     assert len({fingerprint(chat.write(tmp_path / "a.jsonl", [row])) for row in rows}) == len(rows)
+
+
+FOUR = {"input_ids": [5, 6, 7, 8]}
+SIX = {"input_ids": [3, 4, 5, 6, 7, 8]}
+HALVES = [([3, 4, 5], [1, 2]), ([6, 7, 8], [1, 2])]
+TOKEN_ROWS = [
+    (SIX | {"completion_mask": [0, 0, 0, 1, 1, 1]}, [(SIX["input_ids"], [3, 4, 5])]),
+    (SIX | {"assistant_masks": [False, True] * 3}, [(SIX["input_ids"], [1, 3, 5])]),
+    (
+        SIX
+        | {"loss_mask": [1.0, 0.0, 1.0, 1.0, 1.0, 1.0], "labels": [3, 4, 5, -100, 7, 8]}
+        | {"completion_mask": [1, 1, 1, 1, 0, 1]},
+        [(SIX["input_ids"], [2, 5])],
+    ),
+    (SIX | {"attention_mask": [0, 0, 1, 1, 1, 1]}, [([5, 6, 7, 8], [1, 2, 3])]),
+    (
+        SIX | {"attention_mask": [1, 1, 1, 0, 0, 0], "labels": [3, -100, 5, 0, 0, 0]},
+        [([3, 4, 5], [2])],
+    ),
+    (SIX | {"attention_mask": [0] * 6}, []),
+    (SIX | {"seq_lengths": [3, 3]}, HALVES),
+    (SIX | {"position_ids": [0, 1, 2, 0, 1, 2]}, HALVES),
+    (SIX | {"position_ids": [0, 1, 2, 0, 1, 2], "seq_lengths": [3, 3]}, HALVES),
+    (
+        SIX
+        | {"attention_mask": [0, 1, 1, 1, 1, 1], "seq_lengths": [2, 3]}
+        | {"completion_mask": [0, 0, 1, 0, 0, 1]},
+        [([4, 5], [1]), ([6, 7, 8], [2])],
+    ),
+]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_masks_padding_and_packing(score, model, server, tmp_path, kind):
+    for number, (row, pieces) in enumerate(TOKEN_ROWS):
+        rows = [
+            {"id": "first", **FOUR} | dict.fromkeys(row.keys() - FOUR.keys()),
+            {"id": "x", **row},
+        ]
+        path, out = chat.write(tmp_path / f"a.{kind}", rows), tmp_path / f"{number}"
+        if kind == "parquet":
+            pq.write_table(pa.Table.from_pylist(rows), path)
+        score(path, "--url", server.url, "--output", out)
+        saved = saved_rows(out)[1:]
+        assert [(it["token_ids"], it["positions"]) for it in saved] == pieces
+        assert [it["id"] for it in saved] == [[], ["x"], ["x#1", "x#2"]][len(pieces)]
+        for it, piece in zip(saved, pieces, strict=True):
+            expected = chat.logprobs(model, *piece, 699, 698).tolist()
+            assert it["logprobs"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_column_that_is_refused_is_seen_in_parquet_too(refusal, server, tmp_path):
+    pq.write_table(pa.Table.from_pylist([FOUR | {"Mask": [0, 0, 1, 1]}]), tmp_path / "a.parquet")
+    assert "'Mask' may say" in refusal(tmp_path / "a.parquet", "--url", server.url)
+
+
+def test_a_rendered_text_has_one_bos_token(score, server, tmp_path):
+    for row, name in (({"text": "abc"}, "text"), ({"prompt": "a", "completion": "bc"}, "prompt")):
+        plain, rendered = (
+            score(chat.write(tmp_path / "a.jsonl", [it]), "--url", server.url)
+            for it in (row, row | {name: "<s>" + row[name]})
+        )
+        assert plain == rendered
+
+
+def test_the_usual_forms_of_training_data():
+    usual = chat.content({"messages": chat.CHAT})
+    names = {"system": "system", "user": "human", "assistant": "gpt"}
+    shared = [{"from": names[m["role"]], "value": m["content"]} for m in chat.CHAT]
+    assert chat.content({"conversations": shared}) == usual
+    assert chat.content({"conversations": shared[1:], "system": "Be brief."}) == usual
+    assert chat.content({"text": "a", "messages": chat.CHAT}, "messages") == usual
+    assert chat.content({"prompt": "Name a fruit.", "chosen": chat.CHAT}, "chosen") == usual
+    for pair in (chat.ROWS["lists"], chat.ROWS["strings"]):
+        row = {"prompt": pair["prompt"], "chosen": pair["completion"], "rejected": None}
+        assert chat.content(row, "chosen") == chat.content(pair, "completion") == chat.content(pair)
 
 
 IMAGE = [{"type": "image_url", "image_url": {"url": "cat.png"}}]
@@ -164,10 +246,33 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "cat.png"}}]
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"messages": [{"from": "human", "value": "a"}]}, "but one has ['from', 'value']"),
-        ({"messages": [{"role": "gpt", "content": "a"}]}, "rename it to 'assistant'"),
-        ({"messages": [{"role": "Assistant:", "content": "a"}]}, "rename it to 'assistant'"),
-        ({"messages": [{"role": "\uff41ssistant", "content": "a"}]}, "rename it to 'assistant'"),
+        (
+            {"messages": [{"speaker": "human", "content": "a"}]},
+            "but one has ['speaker', 'content']",
+        ),
+        ({"messages": [{"role": "Assistant 2", "content": "a"}]}, "rename it to 'assistant'"),
+        ({"messages": [chat.CHAT[2] | {"weight": 0.5}]}, "the 'weight' 0.5"),
+        ({"messages": [chat.CHAT[1] | {"weight": 1}]}, "role 'user' has the 'weight' 1"),
+        ({"messages": [chat.CHAT[2] | {"train": False}]}, "a message has 'train'"),
+        ({"messages": [chat.CHAT[2] | {"function_call": {"name": "f"}}]}, "as the assistant's"),
+        ({"conversations": [{"from": "function_call", "value": "{}"}]}, "as the assistant's"),
+        ({"messages": chat.CHAT, "chat_template_kwargs": {"truncation": True}}, "cannot set"),
+        ({"messages": chat.CHAT, "chat_template_kwargs": [1]}, "is not an object"),
+        ({"messages": chat.CHAT, "loss_mask": [0, 0, 1, 0, 0]}, "'loss_mask' has no 'input_ids'"),
+        ({"text": "a", "messages": chat.CHAT}, "'text' and 'messages', which count different"),
+        ({"text": "ab", "prompt": "a", "completion": "b"}, "choose one with --field"),
+        ({"text": "a", **FOUR, "completion_mask": [0, 0, 1, 1]}, "choose one with --field"),
+        ({"messages": chat.CHAT, **FOUR, "seq_lengths": [2, 2]}, "choose one with --field"),
+        ({"instruction": "a", "input": "", "output": "b"}, "convert them to 'messages'"),
+        ({**FOUR, "response_mask": [0, 0, 1, 1]}, "'response_mask' may say which tokens count"),
+        ({**FOUR, "target_labels": [-100, 6, 7, 8]}, "rename it to 'labels'"),
+        ({**FOUR, "cu_seqlens": [0, 2, 4]}, "give 'seq_lengths'"),
+        ({**FOUR, "loss_mask": [0, 1, 1]}, "'loss_mask' is not a list of 4"),
+        ({**FOUR, "attention_mask": [1, 1, 2, 2]}, "other values than 0 and 1"),
+        ({**FOUR, "attention_mask": [1, 0, 1, 1]}, "padding must be at either end"),
+        ({**FOUR, "seq_lengths": [1, 2]}, "add up to 3, but there are 4 ids"),
+        ({**FOUR, "position_ids": [0, 1, 5, 6]}, "must rise by 1, or restart at 0"),
+        ({**FOUR, "position_ids": [0, 1, 0, 1], "seq_lengths": [3, 1]}, "at different places"),
         ({"messages": [{"role": "user", "text": "a"}]}, "has no 'content'"),
         ({"messages": [{"role": "user", "content": IMAGE}]}, "images and sound cannot be scored"),
         ({"messages": "Hello"}, "'messages' holds text where"),
@@ -186,29 +291,8 @@ def test_a_bad_row_is_named_before_any_request(refusal, server, tmp_path, row, c
 
 
 def test_the_readable_report_of_conversations(server, tmp_path, capsys):
-    weighed = [message | {"weight": 0} for message in chat.CHAT]
-    rows = [{"messages": weighed}, {"messages": chat.said("Anyone?")}, {"messages": []}]
-    rows[0]["chat_template_kwargs"] = {"enable_thinking": False}
+    rows = [{"messages": chat.CHAT}, {"messages": chat.said("Anyone?")}, {"messages": []}]
     rows += [{"input_ids": [5], "attention_mask": [1], "completion_mask": [0]}]
     assert main(["score", str(chat.write(tmp_path / "a.jsonl", rows)), "--url", server.url]) == 0
     output = capsys.readouterr()
     assert "1 scored, 3 skipped" in output.out and "bits per byte" not in output.out
-    assert "scored: ['chat_template_kwargs', 'completion_mask', 'weight']" in output.err
-
-
-def test_a_version_2_folder_is_still_read(score, command):
-    """SmolLM2's, saved with `--window 48 --top 5 --bos --skip-failed`. Never regenerate it."""
-    flags = ("--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--against", VERSION_2 / "scores")
-    summary = score(VERSION_2 / "rows.jsonl", *flags)
-    assert (summary["documents"], summary["window"], summary["top1_agreement"]) == (5, 48, 1)
-    assert summary["perplexity_ratio"] == pytest.approx(1, abs=1e-4) and summary["kl"] < 1e-5
-    assert [document["id"] for document in summary["failed_documents"]] == ["greeting"]
-
-
-def test_version_2_is_still_written(score, server, corpus, tmp_path):
-    score(corpus, "--url", server.url, "--output", tmp_path / "out")
-    folders = (tmp_path / "out", VERSION_2 / "scores")
-    ours, kept = (pq.read_schema(folder / "part-000000.parquet") for folder in folders)
-    facts = [json.loads(schema.metadata[b"vllm_gaudi_logprobs"]) for schema in (ours, kept)]
-    assert ours.equals(kept) and facts[0].keys() == facts[1].keys()
-    assert facts[0]["format_version"] == 2

@@ -1,28 +1,51 @@
 """Which tokens of a conversation, or of a prompt and its completion, are scored."""
 
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from tests.cli import chat
-from vllm_gaudi_logprobs.cli import local
-from vllm_gaudi_logprobs.cli.errors import CannotRun, Unscorable
-from vllm_gaudi_logprobs.cli.score import contents
-from vllm_gaudi_logprobs.cli.score.encoder import Encoder
+from tests.cli.fake_server import FakeServer
+from vllm_gaudi_logprobs.cli.client import Server
+from vllm_gaudi_logprobs.cli.connection import Connection
+from vllm_gaudi_logprobs.cli.errors import Unscorable
+from vllm_gaudi_logprobs.cli.score.tokenizers import ServedTokenizer
 
 
-def encode(tokenizer, row):
-    model = object.__new__(local.Checkpoint)  # no weights are needed
-    model.name, model._tokenizer = "tiny", tokenizer
-    found = Encoder(model, "assistant", None).encode(contents.parse(row, None))
+def encode(tokenizer, row, turns="assistant"):
+    tokenizer = tokenizer if isinstance(tokenizer, ServedTokenizer) else chat.local(tokenizer)
+    found = chat.encoder(tokenizer, turns).encode(chat.content(row))
     return found.token_ids.tolist(), found.positions.tolist()
+
+
+def scored_text(tokenizer, row, turns="assistant"):
+    tokens, positions = encode(tokenizer, row, turns)
+    return chat.tokenizer().decode([tokens[position] for position in positions])
+
+
+@pytest.fixture
+def served(llama):
+    """Makes a server's tokenizer from a local one."""
+    with FakeServer(llama) as server:
+
+        def make(tokenizer):
+            server.tokenizer = tokenizer
+            return ServedTokenizer(Server(Connection(server.url, "NO_KEY"), None))
+
+        yield make
 
 
 CONVERSATIONS = {
     "chat": chat.ROWS["messages"],
     "agent": chat.ROWS["tools"],
     "ends with a question": {"messages": chat.said("a", "<think>b</think>c", "d")},
+    "the assistant speaks first": {"messages": chat.said("a", "b", "c", "d")[1:]},
+    "it follows the system prompt": {"messages": [chat.CHAT[0], *chat.CHAT[2:]]},
+    "a result as a question": {
+        "messages": chat.said("a", "<think>b</think>c", "<result>d</result>", "e")
+    },
     "repeats itself": {"messages": chat.said("x", "x", "x", "<think>x</think>x", "7", "7")},
     "quotes the template": {
         "messages": chat.said("<go>assistant\nno<stop>", "<think>a</think><stop></s>b", "c", "d")
@@ -77,28 +100,142 @@ def test_smollm2s_own_template():
     assert tokenizer.decode([tokens[position] for position in positions]) == "Hello!<|im_end|>"
 
 
+def test_a_token_that_the_tokenizer_appends_does_not_move_the_joint():
+    tokenizer = chat.tokenizer()
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)]
+    )
+    for completion in ("</b> is bold", "</s>", "yes"):
+        row = {"prompt": "Say", "completion": completion}
+        assert scored_text(tokenizer, row) == f"{completion}</s>"
+
+
 @pytest.mark.parametrize(
-    ("shape", "cause"),
+    ("shape", "expected"),
     [
-        ("EACH {{ m.role }}: {{ m.content }} LF {% endfor %}", "takes no notice"),
-        ("EACH OTHER {% endfor %}<go>assistant LF", "takes no notice"),
-        ("EACH OTHER {% endfor %} PROMPT <go>bot LF END", "message 2 does not follow"),
-        (
-            "EACH <go>{{ m.content }}{{ messages | length }}{% endfor %} PROMPT <go> END",
-            "message 2",
-        ),
-        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("EACH {{ m.role }}: {{ m.content }} LF {% endfor %}", "bd"),
+        ("EACH OTHER {% endfor %}<go>assistant LF", "b<stop>d<stop>"),
+        ("EACH OTHER {% endfor %} PROMPT <go>bot LF END", "b<stop>d<stop>"),
     ],
 )
-def test_a_span_is_never_guessed(shape, cause):
-    with pytest.raises(Unscorable, match=cause):
-        encode(chat.tokenizer(shape), {"messages": chat.said("a", "b", "c", "d")})
+def test_a_template_whose_generation_prompt_is_no_guide(shape, expected):
+    row = {"messages": chat.said("a", "b", "c", "d")}
+    assert scored_text(chat.tokenizer(shape), row) == expected
 
 
-def test_a_template_that_prints_only_lists_of_parts_is_refused():
+def test_a_template_that_prints_only_lists_of_parts():
     shape = "EACH <go>{% for part in m.content %}{{ part.text }}{% endfor %}<stop>{% endfor %}"
-    with pytest.raises(CannotRun, match="only a server can run"):
-        encode(chat.tokenizer(shape + " PROMPT <go> END"), {"messages": chat.said("a", "b")})
+    tokenizer = chat.tokenizer(shape + " PROMPT <go> END")
+    assert scored_text(tokenizer, {"messages": chat.said("a", "b")}) == "b<stop>"
+
+
+KNOWN_ROLES = (
+    "EACH {% if m.role in ('user', 'assistant', 'tool') %} OTHER NEXT PROMPT <go>assistant LF END"
+)
+
+
+@pytest.mark.parametrize("roles", [("human", "gpt"), ("USER", "Assistant:"), ("Human", "\uff41i")])
+def test_a_synonym_of_a_role_is_that_role(roles):
+    row = {"messages": [{"role": role, "content": f"by {role}"} for role in roles]}
+    usual = {"messages": chat.said(*(f"by {role}" for role in roles))}
+    assert encode(chat.tokenizer(KNOWN_ROLES), row) == encode(chat.tokenizer(KNOWN_ROLES), usual)
+
+
+@pytest.mark.parametrize("turns", ["assistant", "last", "all"])
+@pytest.mark.parametrize(
+    ("shape", "messages", "cause"),
+    [
+        (KNOWN_ROLES, [{"role": "client", "content": "a"}, *chat.CHAT[2:]], "role is 'client'"),
+        (KNOWN_ROLES, chat.AGENT, "leaves out a call of message 2"),
+        ("{{ raise_exception('roles must alternate') }}", chat.CHAT, "roles must alternate"),
+    ],
+)
+def test_what_the_template_drops_fails_the_document(shape, messages, cause, turns):
+    with pytest.raises(Unscorable, match=cause):
+        encode(chat.tokenizer(shape), {"messages": messages}, turns)
+
+
+def test_a_span_is_never_guessed():
+    repeats_the_question = chat.template("chatml") + "{{ messages[0].content }}"
+    with pytest.raises(Unscorable, match="mixes message 1 into a turn"):
+        encode(chat.tokenizer(repeats_the_question), {"messages": chat.said("a", "b")})
+
+
+@pytest.mark.parametrize(
+    ("turns", "expected"),
+    [
+        ("assistant", "b<stop>d<stop>"),
+        ("last", "d<stop>"),
+        (
+            "all",
+            "user\n<stop>\n<go>assistant\nb<stop>\n<go>user\nc<stop>\n<go>assistant\nd<stop>\n"
+            "<go>user\ne<stop>\n<go>assistant\n\n",
+        ),
+    ],
+)
+def test_a_message_of_weight_0_is_context(turns, expected):
+    weights = (0, 1, None, None, None, 0.0)
+    messages = [it | {"weight": w} for it, w in zip(chat.said(*"abcdef"), weights, strict=True)]
+    assert scored_text(chat.tokenizer("chatml"), {"messages": messages}, turns) == expected
+
+
+@pytest.mark.parametrize("where", ["server", "here"])
+def test_a_rows_options_reach_the_template(served, where):
+    thinking = "{% if enable_thinking is false %}<think></think> END"
+    shape = f"EACH IF_BOT <bot>{thinking} (({{{{ m.content }}}}</s>)) ELSE OTHER NEXT "
+    tokenizer = chat.tokenizer(f"{shape} PROMPT <bot>{thinking} END")
+    tokenizer = served(tokenizer) if where == "server" else tokenizer
+    row = {"messages": chat.said("a", "b"), "chat_template_kwargs": {"enable_thinking": False}}
+    tokens, positions = encode(tokenizer, row)
+    assert chat.tokenizer().decode(tokens).endswith("<bot><think></think>b</s>")
+    assert positions == [len(tokens) - 2, len(tokens) - 1]
+
+
+def _harmony(channel, text, end="<|end|>"):
+    return f"<|start|>assistant<|channel|>{channel}<|message|>{text}{end}"
+
+
+HARMONY = (
+    "EACH {% if m.tool_calls %}{% if m.content or m.thinking %}"
+    + _harmony("analysis", "{{ m.content or m.thinking }}")
+    + " END "
+    + _harmony("commentary", " CALLS ", "<|call|>")
+    + "{% elif m.role == 'assistant' %}{% if loop.last and m.thinking %}"
+    + _harmony("analysis", "{{ m.thinking }}")
+    + " END "
+    + _harmony("final", "{{ m.content }}")
+    + " ELSE <|start|>{{ m.role }}<|message|>{{ m.content }}<|end|> NEXT "
+    "PROMPT <|start|>assistant END"
+)
+
+
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content", "thinking"])
+@pytest.mark.parametrize("where", ["server", "here"])
+def test_gpt_oss_gets_its_reasoning_under_any_name(served, where, name):
+    messages = [
+        {name if key == "reasoning_content" else key: value for key, value in message.items()}
+        for message in chat.AGENT[:4]
+    ]
+    tokenizer = chat.tokenizer(HARMONY)
+    expected = [
+        _harmony("analysis", "I should look.")
+        + _harmony("commentary", '<call>weather{"city": "Oslo"}', "<|call|>"),
+        _harmony("analysis", "Rain is wet.") + _harmony("final", "Yes."),
+    ]
+    found = scored_text(
+        served(tokenizer) if where == "server" else tokenizer, {"messages": messages}
+    )
+    assert found == "".join(turn.removeprefix("<|start|>assistant") for turn in expected)
+
+
+def test_thinking_that_a_server_cannot_pass_on_fails_the_document(served):
+    tokenizer = chat.tokenizer(
+        chat.template("chatml").replace("m.content", "m.thinking ~ m.content")
+    )
+    row = {"messages": [chat.CHAT[1], {"role": "assistant", "thinking": "a", "content": "b"}]}
+    assert scored_text(tokenizer, row) == "ab<stop>"
+    with pytest.raises(Unscorable, match="does not pass 'thinking'"):
+        encode(served(tokenizer), row)
 
 
 def test_a_role_that_a_server_would_rename_is_refused():
@@ -107,8 +244,3 @@ def test_a_role_that_a_server_would_rename_is_refused():
         encode(chat.tokenizer("chatml"), row)
     knows_it = "{% if messages[0].role == 'developer' %}<s> END " + chat.template("chatml", True)
     assert encode(chat.tokenizer(knows_it), row) == chat.expected(row, knows_it)
-
-
-def test_a_turn_with_nothing_before_it_is_refused():
-    with pytest.raises(Unscorable, match="the first message is the assistant's"):
-        encode(chat.tokenizer(), {"messages": chat.said("a", "b")[1:]})

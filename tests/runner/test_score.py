@@ -1,7 +1,10 @@
 """`score` and `verify` against `vllm serve`."""
 
 import importlib.metadata
+import importlib.resources
 import json
+import re
+import shutil
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ import torch
 from tests.cli import chat, oracle
 from tests.runner.environment import ARRAYS, LAZY
 from tests.runner.server import Server
-from tests.support.models import Checkpoint, rounded_copy
+from tests.support.models import Checkpoint, prompt_of, rounded_copy
 from vllm_gaudi_logprobs.cli import client, main, text
 
 GPT2 = "distilbert/distilgpt2"
@@ -57,18 +60,18 @@ def test_a_rounded_copy_is_as_far_away_as_transformers_finds(run, tmp_path):
     assert served["kl"] == pytest.approx(bound.mean().item(), rel=0.1 if HAS_ROUTE else 0.6)
 
 
-def assert_saved(folder, model, rows, window, stride):
+def assert_saved(folder, model, rows, window, stride, bos=chat.BOS):
     for saved, row in zip(pq.read_table(folder).to_pylist(), rows, strict=True):
         tokens, positions = chat.expected(row, "qwen3")
         assert (saved["token_ids"], saved["positions"]) == (tokens, positions)
         errors = torch.tensor(saved["logprobs"]) - chat.logprobs(
-            model, tokens, positions, window, stride
+            model, tokens, positions, window, stride, bos
         )
         assert errors.abs().max() < 0.15 and errors.mean().abs() < 0.02  # the server is in bf16
 
 
 def test_each_kind_of_row_through_both_routes(run, llama, tmp_path, monkeypatch):
-    """The template drops earlier reasoning, so every way of locating a turn is used."""
+    """The template drops earlier reasoning."""
     model = chat.checkpoint(llama, tmp_path / "model", "qwen3")
     padded = Checkpoint.random(tmp_path / "weights", vocab_size=1100)
     padded = chat.checkpoint(padded, tmp_path / "padded", "qwen3")
@@ -88,7 +91,9 @@ def test_each_kind_of_row_through_both_routes(run, llama, tmp_path, monkeypatch)
         assert_saved(tmp_path / name, weights, chat.ROWS.values(), *windows)
     bounds = []
     for tokens, positions in (chat.expected(row, "qwen3") for row in chat.ROWS.values()):
-        both = (oracle.distributions(m, tokens, *windows).double() for m in (padded, model))
+        both = (
+            oracle.distributions(m, tokens, *windows, chat.BOS).double() for m in (padded, model)
+        )
         bounds.append(oracle.between(*both, top=20)[1][torch.tensor(positions) - 1])
     expected = torch.cat(bounds).mean().item()
     assert not HAS_ROUTE or compared["kl"] == pytest.approx(expected, rel=0.01)
@@ -102,4 +107,62 @@ def test_token_ids_on_a_server_without_a_tokenizer(run, llama, tmp_path, monkeyp
         monkeypatch.setattr(client.Server, "has_array_route", lambda self: False)
         run("score", corpus, "--url", server.url, "--output", tmp_path / "completions")
     for name in ("arrays", "completions"):
-        assert_saved(tmp_path / name, llama, rows, 1023, 1022)
+        assert_saved(tmp_path / name, llama, rows, 1023, 1022, bos=None)
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("tekken_240911.json", "tekken.json"),
+        ("mistral_instruct_tokenizer_241114.model.v7", "tokenizer.model.v7"),
+    ],
+)
+def test_a_server_in_mistrals_tokenizer_mode(run, tmp_path, source, name):
+    """Such a server refuses a chat that ends with an answer. The oracle is mistral_common."""
+    from mistral_common.protocol.instruct.request import ChatCompletionRequest
+    from mistral_common.protocol.instruct.validator import ValidationMode
+    from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+
+    source = importlib.resources.files("mistral_common") / "data" / source
+    trainer = MistralTokenizer.from_file(str(source), ValidationMode.finetuning)
+    size = trainer.instruct_tokenizer.tokenizer.n_words
+    model = chat.checkpoint(Checkpoint.random(tmp_path / "weights"), tmp_path / "model", None)
+    model.model.resize_token_embeddings(size, mean_resizing=False)
+    model.model.save_pretrained(model.path)
+    shutil.copy(source, tmp_path / "model" / name)
+
+    function = {"name": "time", "arguments": '{"zone": 1}'}
+    call = {"role": "assistant", "tool_calls": [{"id": "call00001", "function": function}]}
+    result = {"role": "tool", "content": "noon", "tool_call_id": "call00001"}
+    question, answer = chat.said("How late is it?", "12 o'clock.")
+    rows = [{"messages": [chat.CHAT[0], *chat.said("Hi", "Hello."), question, answer]}]
+    rows += [{"messages": [question, call, result, answer], "tools": chat.TOOLS[1:]}]
+    corpus = chat.write(tmp_path / "rows.jsonl", rows)
+    with Server(model.path, "--tokenizer-mode", "mistral", env=LAZY | ARRAYS) as server:
+        run("score", corpus, "--url", server.url, "--output", tmp_path / "out")
+
+    spell = trainer.instruct_tokenizer.tokenizer.id_to_piece
+    first_turns = (
+        "Hello.",
+        '[TOOL_CALLS][{"name":"time","arguments":{"zone":1},"id":"call00001"}]',
+    )
+    saved_rows = pq.read_table(tmp_path / "out").to_pylist()
+    for saved, row, first in zip(saved_rows, rows, first_turns, strict=True):
+        tokens = trainer.encode_chat_completion(ChatCompletionRequest.from_openai(**row)).tokens
+        assert saved["token_ids"] == tokens
+        scored = "".join(spell(tokens[place]) for place in saved["positions"])
+        assert re.sub("[ \u2581]", "", scored) == f"{first}</s>12o'clock.</s>"
+
+
+def test_a_folder_resumes_on_its_own_server_and_on_no_other_weights(run, llama, tmp_path, capsys):
+    """In bf16, a score depends a little on where a crowded step cuts its prompt."""
+    rows = [{"input_ids": prompt_of(150 + 61 * number)} for number in range(10)]
+    path = shutil.copytree(llama.path, tmp_path / "model")
+    job = ("score", chat.write(tmp_path / "rows.jsonl", rows), "--output", tmp_path / "out")
+    flags = ("--max-num-batched-tokens", "256", "--no-enable-prefix-caching")
+    with Server(str(path), *flags, env=LAZY | ARRAYS) as server:
+        assert run(*job, "--url", server.url) == run(*job, "--url", server.url)
+    rounded_copy(llama.path, path, bits=6)
+    with Server(str(path), *flags, env=LAZY | ARRAYS) as server:
+        assert main([*map(str, job), "--url", server.url]) == 2
+    assert "does not repeat" in capsys.readouterr().err

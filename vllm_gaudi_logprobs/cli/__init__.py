@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     about = "Compare prompt logprobs with a reference. Exit 0: agree; 1: differ; 2: could not run."
     _verify_options(command("verify", about))
-    about = "Score a corpus. Exit 0: done; 1: above --max-kl; 2: could not finish."
+    about = "Score a corpus. Exit 0: done; 1: fails --max-kl; 2: could not finish."
     _score_options(command("score", about))
 
     options = parser.parse_args(arguments)
@@ -90,7 +90,7 @@ def _score_options(parser: argparse.ArgumentParser) -> None:
     option("inputs", nargs="+", type=Path, metavar="PATH", help="text, rows or a folder of them")
     option("--url", help=f"score on this running server; {_URL}")
     option("--model", help="the checkpoint to run here, or with --url the served model's name")
-    option("--field", help="default: text, messages, prompt and completion, or input_ids")
+    option("--field", help="the field of a row to score, such as messages or chosen")
     option(
         "--turns",
         choices=("assistant", "last", "all"),
@@ -100,6 +100,7 @@ def _score_options(parser: argparse.ArgumentParser) -> None:
     option("--stride", type=_at_least(1), metavar="N", help="default: one less than the window")
     option("--bos", action="store_true", help="start every window with the BOS token")
     option("--bos-token", metavar="TEXT", help="the BOS token, such as '<s>'; implies --bos")
+    option("--no-bos", action="store_true", help="put no BOS token into later windows, as lm-eval")
     option("--concurrency", type=_at_least(1), metavar="N", help="prompts under way (default: 32)")
     option("--skip-failed", action="store_true", help="go on past a document that gets no scores")
     option("--output", type=Path, metavar="DIR", help="save the scores; a second run resumes")

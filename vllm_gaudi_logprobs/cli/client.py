@@ -49,12 +49,11 @@ class Server:
         return str(self._post("/detokenize", "prompt", tokens=tokens))
 
     def render(
-        self, messages: Sequence[Any], tools: Sequence[Any] | None, add_generation_prompt: bool
+        self, messages: Sequence[Any], tools: Sequence[Any] | None, **fields: Any
     ) -> list[int]:
         """A conversation's tokens, from the server's chat template."""
-        fields = {"messages": [_for_the_api(message) for message in messages], "tools": tools}
-        flags = {"add_generation_prompt": add_generation_prompt, "add_special_tokens": False}
-        return list(self._post("/tokenize", "tokens", **fields, **flags))
+        fields |= {"messages": [_for_the_api(message) for message in messages], "tools": tools}
+        return list(self._post("/tokenize", "tokens", add_special_tokens=False, **fields))
 
     def complete(
         self, prompts: Sequence[Sequence[int]], k: int, echo: bool, **fields: Any
@@ -95,6 +94,8 @@ class Server:
         try:
             self.arrays([1, 1], 0)
         except HttpFailure as error:
+            if is_known_fault(error):  # the route itself refused, and perhaps only this length
+                return True
             if error.status not in (400, 401, 403, 404, 405, 501):
                 raise
             if error.status not in (404, 405):  # a gateway's answer; /v1/models took the key
@@ -135,6 +136,11 @@ class Server:
 
     def _post(self, path: str, field: str | None, **body: Any) -> Any:
         return self._connection.call(path, field, {"model": self.model, **body})
+
+
+def is_known_fault(error: Exception) -> bool:
+    """Whether the server refused a request because its model would score it wrongly."""
+    return isinstance(error, HttpFailure) and error.status == 400 and "known_fault" in str(error)
 
 
 def _named(page: list[Sample], name: str) -> list[Sample]:

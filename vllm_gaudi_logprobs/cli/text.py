@@ -14,6 +14,7 @@ from .errors import CannotRun, needs_extra
 
 LONGEST = 32 * 2**20  # bytes of a text, or characters of a line: some 8 million tokens of English
 TOO_LONG = f"is longer than {LONGEST // 2**20} MiB; split it into several documents"
+LONGEST_ARRAY = 128 * 2**20  # bytes of a JSON array, which is held in memory whole
 _GZIP, _ZSTANDARD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 
 
@@ -61,6 +62,16 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
             name = encoding.removesuffix("-sig")
             place = f"line {number}{'' if name == 'utf-8' else ' or later'}"
             raise CannotRun(f"{path}, {place}: not {name} text; save it as UTF-8") from error
+
+
+def array(path: Path) -> bytes:
+    """A file that is one JSON array. `json.loads` finds its encoding."""
+    with _opened(path) as file:
+        data: bytes = file.read(LONGEST_ARRAY + 1)
+    if len(data) > LONGEST_ARRAY:
+        size = f"{LONGEST_ARRAY // 2**20} MiB"
+        raise CannotRun(f"{path} is a JSON array of more than {size}; convert it to JSON Lines")
+    return data
 
 
 def head(path: Path) -> str:

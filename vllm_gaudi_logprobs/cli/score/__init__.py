@@ -4,33 +4,46 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from tqdm import tqdm
 
 from .. import plots
-from ..errors import CannotRun, note
+from ..errors import CannotRun, fail, note
 from . import files, models, plan, report, resume
 from .corpus import Corpus
-from .corpus_scorer import CorpusScorer, Task
+from .corpus_scorer import CorpusScorer, DocumentFailed, Task
 from .folder import Folder, Writer, claimed
 from .outcomes import FailedDocument, Outcome
-from .stored import Origin
+from .stored import VERSION, Origin
 from .totals import Comparison, Likelihood
 
 
 def run(options: Namespace) -> int:
+    try:
+        return _run(options)
+    except DocumentFailed as error:
+        if options.max_kl is None:
+            raise
+        fail(error, options.json)
+        return 1  # the reference scored that document, so this is a verdict on the model
+
+
+def _run(options: Namespace) -> int:
     plan.check_options(options)
     if options.plot:
         plots.check(options.plot, "score")
     folders = [folder for folder in (options.output, options.against) if folder]
-    corpus = Corpus(files.find(options.inputs, folders), options.field)
+    found = files.find(options.inputs, folders)
+    reference = plan.reference(options) if options.against else None
+    corpus = Corpus(found, plan.row_reader(options, reference))
     plan.check_corpus(options, corpus)
-    reference = plan.reference(options, corpus) if options.against else None
+    if reference:
+        reference.require(texts_sha256=corpus.texts_sha256)
     saved = reference.origin if reference else None
-    likelihood, comparison, failed = Likelihood(), Comparison(), []
 
     with _orderly_exit(), claimed(options.output) if options.output else nullcontext() as output:
         if output and output.is_finished and options.max_kl:
@@ -39,11 +52,14 @@ def run(options: Namespace) -> int:
                 "give a new folder, or none"
             )
         model = _model(options, plan.wanted(options, saved))
-        origin = plan.origin(options, corpus, model, reference)
-        scorer = CorpusScorer(model, origin, plan.known_bos(model), options.skip_failed)
+        habits = plan.habits(model, corpus)
+        origin = plan.origin(options, corpus, model, habits, reference)
+        origin = resume.continued(origin, output.origin if output else None, options.no_bos)
+        scorer = CorpusScorer(model, origin, habits, options.skip_failed)
         if output:
-            resume.check(output, origin, scorer)
-            failed += output.failed
+            resume.check(output, origin, corpus, scorer)
+        likelihood = Likelihood(habits.bos_text if origin.row_rules == VERSION else "")
+        comparison, failed = Comparison(), list(output.failed) if output else []
         for task, row in _scored(corpus, scorer, origin, reference, output):
             if isinstance(row, FailedDocument):
                 failed.append(row)
@@ -54,7 +70,7 @@ def run(options: Namespace) -> int:
 
     if not likelihood.documents:
         if failed:
-            raise CannotRun(f"no document got scores; for the first, {failed[0].error}")
+            raise DocumentFailed(f"no document got scores; for the first, {failed[0].error}")
         raise CannotRun(
             "there is nothing to score: no document has two tokens, an assistant's turn, "
             "a completion or a label"
@@ -64,9 +80,13 @@ def run(options: Namespace) -> int:
     summary["skipped_documents"] = corpus.documents - likelihood.documents - len(failed)
     summary["failed_documents"] = [asdict(document) for document in failed]
     summary["known_faults"] = model.known_faults
-    if saved:
-        summary |= {"reference": saved.model, **comparison.summary(summary["perplexity"])}
-        summary["ok"] = options.max_kl is None or summary["kl"] <= options.max_kl
+    if reference and saved:
+        summary |= {"reference": saved.model, "reference_top": saved.top}
+        summary["reference_known_faults"] = saved.known_faults
+        summary |= comparison.summary(summary["perplexity"], partial(_decoded, model))
+        lost = {it.index for it in failed} - {it.index for it in reference.failed}
+        summary["lost_documents"] = len(lost)
+        summary["ok"] = options.max_kl is None or (summary["kl"] <= options.max_kl and not lost)
     if options.plot:
         report.plot(comparison.counts, summary, options)
     report.show(summary, options.max_kl, options.json)
@@ -90,6 +110,13 @@ def _model(options: Namespace, wanted: models.Wanted) -> models.Model:
     for fault in model.known_faults:  # the report repeats them, but it may be hours away
         note(f"the server announces the known fault {fault['fault']}: {fault['effect']}")
     return model
+
+
+def _decoded(model: models.Model, tokens: list[int]) -> str:
+    with suppress(CannotRun):  # a corpus of ids needs no tokenizer
+        if text := model.tokenizer.detokenize(tokens):
+            return text
+    return "".join(f" {token}" for token in tokens)
 
 
 def _scored(

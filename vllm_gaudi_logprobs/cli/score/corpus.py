@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import text
-from ..errors import CannotRun, note
-from . import contents, files, tables
-from .contents import Content, Conversation, TokenIds
+from ..errors import CannotRun
+from . import files, tables
+from .contents import Content
 from .files import File
+from .rows import Row, RowReader
 
 _LONGEST_ID = 4096  # bytes
 
@@ -24,12 +25,12 @@ class Document:
 
 
 class Corpus:
-    def __init__(self, files: Sequence[File], field: str | None) -> None:
-        self._stamps, self._field = {file: _stamp(file) for file in files}, field
+    def __init__(self, files: Sequence[File], reader: RowReader) -> None:
+        self._stamps, self._reader = {file: _stamp(file) for file in files}, reader
         self.documents, self.size, self.has_integer_ids = 0, 0, True
         self.kinds: set[type[Content]] = set()
         self.largest = 0, ""  # a document's size and place
-        texts, ids, unused = hashlib.sha256(), hashlib.sha256(), set()
+        texts, ids = hashlib.sha256(), hashlib.sha256()
         for document in self:
             content = document.content
             self.documents += 1
@@ -40,44 +41,43 @@ class Corpus:
             # Saved folders record these hashes, so what goes into them must never change.
             texts.update(f"{content.TAG}{document.size}:".encode() + content.to_bytes())
             ids.update(f"{document.id!a},".encode())
-            if isinstance(content, Conversation | TokenIds):
-                unused |= content.unused_fields
         if not self.size:
             raise CannotRun("the input holds no text")
-        if unused:
-            names = sorted(unused)[:12]
-            note(f"these fields are ignored, and change nothing that is scored: {names}")
         self.texts_sha256, self.ids_sha256 = texts.hexdigest(), ids.hexdigest()
 
     def __iter__(self) -> Iterator[Document]:
         index = 0
         for file, stamp in self._stamps.items():
-            for row, field, place, default_id in _rows(file, self._field):
+            for row, reader, place, default_id in _rows(file, self._reader):
                 _check_unchanged(file, stamp)
-                yield _document(index, row, field, place, default_id)
-                index += 1
+                for name, content, size in _read(row, reader, place, default_id):
+                    yield Document(index, name, content, size, place)
+                    index += 1
             _check_unchanged(file, stamp)
 
 
-def _rows(file: File, field: str | None) -> Iterator[tuple[tables.Row, str | None, str, str]]:
-    """Each row with the field to read, its place, and the id that it has by default."""
+def _rows(file: File, reader: RowReader) -> Iterator[tuple[Row, RowReader, str, str]]:
+    """Each row with its reader, its place, and the id that it has by default."""
     if files.suffix(file.path) in files.TABLES:
-        unit, rows = "row", tables.table_rows(file.path, field)
-    elif tables.is_json_lines(file.path, field):
-        unit, rows = "line", tables.json_rows(file.path)
-    else:
-        yield {"text": text.read(file.path)}, None, str(file.path), file.name
+        unit, rows = "row", tables.table_rows(file.path, reader)
+    elif not tables.is_json(file.path, reader.field):
+        yield {"text": text.read(file.path)}, RowReader(None), str(file.path), file.name
         return
+    elif tables.is_array(file.path):
+        unit, rows = "item", tables.array_rows(file.path)
+    else:
+        unit, rows = "line", tables.line_rows(file.path)
     for number, row in rows:
-        yield row, field, f"{file.path}, {unit} {number}", f"{file.name}:{number}"
+        yield row, reader, f"{file.path}, {unit} {number}", f"{file.name}:{number}"
 
 
-def _document(
-    index: int, row: tables.Row, field: str | None, place: str, default_id: str
-) -> Document:
+def _read(
+    row: Row, reader: RowReader, place: str, default_id: str
+) -> Iterator[tuple[str | int, Content, int]]:
+    """The id, content and size of each of a row's documents."""
     try:
-        content = contents.parse(row, field)
-        size = len(content.to_bytes())
+        contents = reader.documents(row)
+        sizes = [len(content.to_bytes()) for content in contents]
         name = _id(default_id if row.get("id") is None else row["id"])
     except UnicodeEncodeError as error:
         raise CannotRun(f"{place}: half of a surrogate pair is not Unicode text") from error
@@ -85,9 +85,10 @@ def _document(
         raise CannotRun(f"{place}: {error}") from error
     except RecursionError as error:
         raise CannotRun(f"{place}: it is nested too deeply") from error
-    if size > text.LONGEST:
+    if max(sizes) > text.LONGEST:
         raise CannotRun(f"{place} {text.TOO_LONG}")
-    return Document(index, name, content, size, place)
+    for number, (content, size) in enumerate(zip(contents, sizes, strict=True), 1):
+        yield f"{name}#{number}" if len(contents) > 1 else name, content, size
 
 
 def _id(given: Any) -> str | int:

@@ -10,14 +10,15 @@ from typing import TypeVar
 
 import numpy as np
 
+from ..client import is_known_fault
 from ..errors import CannotRun, Unscorable, describe, note
 from . import divergence
 from .contents import Conversation
 from .corpus import Document
-from .encoder import Encoded, Encoder
+from .encoder import Encoded, Encoder, Habits
 from .models import Model
 from .outcomes import Array, FailedDocument, Outcome, ScoredDocument, Scores
-from .stored import Origin
+from .stored import VERSION, Origin
 from .windows import Window, windows
 
 A = TypeVar("A")
@@ -35,14 +36,26 @@ class Task:
     failure: str | None = None  # why it gets no scores
 
 
+@dataclass(frozen=True)
+class Sample:
+    """A saved window, to be scored again."""
+
+    prompt: list[int]
+    rows: Array  # [R]: row i scores token i + 1 of the prompt
+    logprobs: Array  # [R]
+
+
+class DocumentFailed(CannotRun):
+    """The model gave no scores for a document, and the run stops there."""
+
+
 _Piece = tuple[Task, Encoded, Window | None]  # a document with nothing to score has no window
 
 
 class CorpusScorer:
-    def __init__(self, model: Model, origin: Origin, known_bos: int | None, skip: bool) -> None:
-        """`known_bos` is the BOS token, with or without --bos. `skip` is --skip-failed."""
-        self._model, self._origin, self._known_bos, self._skip = model, origin, known_bos, skip
-        self._encoder = Encoder(model.tokenizer, origin.turns, origin.bos)
+    def __init__(self, model: Model, origin: Origin, habits: Habits, skip_failed: bool) -> None:
+        self._model, self._origin, self._skip = model, origin, skip_failed
+        self._encoder = Encoder(model.tokenizer, habits, origin.turns, origin.bos)
         self._note_once = cache(note)
 
     def run(
@@ -69,30 +82,55 @@ class CorpusScorer:
                 yield task, ScoredDocument(document.index, document.id, ids, positions, whole)
             whole = None
 
-    def score_again(self, row: ScoredDocument) -> Array:
-        """The logprobs of a saved document's first window."""
+    def samples(self, row: ScoredDocument) -> Iterator[Sample]:
         tokens = Encoded(row.token_ids, row.positions)
-        return self._ask(tokens, next(self._windows(tokens)), None)[0].logprobs
+        for window in self._windows(tokens):
+            yield Sample(*self._prompt(tokens, window), row.scores.logprobs[window.entries].copy())
+
+    def score_again(self, samples: list[Sample], together: bool = True) -> list[Array]:
+        """The logprobs that the model gives now, with or without other prompts under way."""
+
+        def work(sample: Sample) -> Array:
+            return self._ask(sample.prompt, sample.rows, None)[0].logprobs
+
+        self._model.forget()
+        threads = self._model.concurrency if together else 1
+        return [found for _, found in _in_order(work, samples, lambda it: len(it.prompt), threads)]
+
+    def reads_as_saved(self, document: Document, row: ScoredDocument) -> bool:
+        try:
+            ours = self._encoder.encode(document.content)
+        except Unscorable:
+            return False
+        return _scored_alike(ours, Encoded(row.token_ids, row.positions))
 
     def _encode(self, task: Task) -> Encoded:
         if not task.failure:
             with self._attempt(task):
-                tokens = self._encoder.encode(task.document.content)
-                return self._as_saved(task, tokens) if self._origin.against else tokens
+                if self._origin.against:
+                    return self._as_saved(task)
+                return self._encoder.encode(task.document.content)
         return _NOTHING
 
-    def _as_saved(self, task: Task, ours: Encoded) -> Encoded:
+    def _as_saved(self, task: Task) -> Encoded:
         """The KL is defined only where both models have read the same tokens."""
         saved = Encoded(task.saved.token_ids, task.saved.positions) if task.saved else _NOTHING
         is_chat = isinstance(task.document.content, Conversation)
-        if np.array_equal(ours.token_ids[ours.positions], saved.token_ids[saved.positions]):
+        is_earlier = self._origin.row_rules < VERSION
+        if is_earlier and (is_chat or not task.saved):  # turns were located in another way
+            return saved
+        ours = self._encoder.encode(task.document.content)
+        if is_earlier:  # a second BOS token was kept, and a completion could begin elsewhere
+            if any(np.array_equal(ours.token_ids, saved.token_ids[extra:]) for extra in (0, 1)):
+                return saved
+        elif _scored_alike(ours, saved):
             if not task.saved or np.array_equal(ours.token_ids, saved.token_ids):
                 return saved
             if is_chat:  # many templates write today's date into the system prompt
                 self._note_once("the chat template differs around the turns; using the saved one")
                 return saved
-        cause = "tokenizer or chat template" if is_chat else "tokenizer"
-        raise CannotRun(f"its saved tokens are others, so they are from another {cause}")
+        same = "tokenizer and chat template" if is_chat else "tokenizer"
+        raise CannotRun(f"the saved tokens differ from this model's; use the same {same}")
 
     def _windows(self, tokens: Encoded) -> Iterator[Window]:
         origin = self._origin
@@ -102,11 +140,6 @@ class CorpusScorer:
         if not len(tokens.positions):
             yield task, tokens, None
         for window in self._windows(tokens):
-            if window.begin and self._origin.bos is None and tokens.token_ids[0] == self._known_bos:
-                self._note_once(
-                    "a long document's later windows lack the BOS token that its first has; "
-                    "some models, such as Gemma, score nonsense without it, and --bos adds it"
-                )
             yield task, tokens, window
 
     def _score(self, piece: _Piece) -> Scores | None:
@@ -114,7 +147,8 @@ class CorpusScorer:
         if window and not task.failure:
             with self._attempt(task):
                 saved = task.saved.scores.rows(window.entries) if task.saved else None
-                scores, chosen = self._ask(tokens, window, saved.top_token_ids if saved else None)
+                saved_ids = saved.top_token_ids if saved else None
+                scores, chosen = self._ask(*self._prompt(tokens, window), saved_ids)
                 if saved and chosen is not None:
                     scores = divergence.compared(scores, chosen, saved, self._model.head_size)
                 best = np.s_[:, : self._origin.top]
@@ -122,16 +156,18 @@ class CorpusScorer:
                 return replace(scores, top_token_ids=ids, top_logprobs=logprobs)
         return None
 
-    def _ask(
-        self, tokens: Encoded, window: Window, ids: Array | None
-    ) -> tuple[Scores, Array | None]:
-        """The scores of a window's wanted tokens, and the logprobs of `ids` there."""
+    def _prompt(self, tokens: Encoded, window: Window) -> tuple[list[int], Array]:
+        """A window's prompt, and its wanted rows. Row i scores token i + 1."""
         prompt = tokens.token_ids[window.begin : window.end].tolist()
-        if self._origin.bos is not None:
-            prompt[0] = self._origin.bos
-        # Row i scores token i + 1. The model gives every row from the first wanted one onward.
-        wanted = tokens.positions[window.entries] - window.begin - 1
-        start, kept = int(wanted[0]), wanted - wanted[0]
+        if window.begin and self._origin.later_bos is not None:
+            prompt[0] = self._origin.later_bos
+        return prompt, tokens.positions[window.entries] - window.begin - 1
+
+    def _ask(
+        self, prompt: list[int], rows: Array, ids: Array | None
+    ) -> tuple[Scores, Array | None]:
+        """The scores at these rows, and the logprobs of `ids` there."""
+        start, kept = int(rows[0]), rows - rows[0]  # the model gives every row from `start` onward
         padded = None
         if ids is not None:
             padded = np.full((kept[-1] + 1, ids.shape[1]), -1, np.int32)
@@ -149,12 +185,17 @@ class CorpusScorer:
         except Exception as error:
             document, cause = task.document, describe(error)
             message = f"cannot score {document.place} (id {document.id!r}): {cause}"
-            if not isinstance(error, Unscorable):
+            # A known fault is the model's, and skipping what it reaches would bias the figure.
+            if not isinstance(error, Unscorable) or is_known_fault(error):
                 raise CannotRun(message) from error
             if not self._skip:
-                raise CannotRun(f"{message} (--skip-failed goes on without it)") from error
+                raise DocumentFailed(f"{message} (--skip-failed goes on without it)") from error
             task.failure = cause
             self._note_once(message)
+
+
+def _scored_alike(first: Encoded, second: Encoded) -> bool:
+    return np.array_equal(first.token_ids[first.positions], second.token_ids[second.positions])
 
 
 def _length(piece: _Piece) -> int:

@@ -5,9 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from .contents import Completion, Content, Conversation, Text, TokenIds
-from .models import Tokenizer
+from .frames import common_prefix
 from .outcomes import Array
-from .turns import ChatTemplate, Rendering, joint
+from .tokenizers import Tokenizer
+from .turns import ChatTemplate
+
+# Saved folders record this text's ids, so it must never change.
+_PROBE = "Score 12345 tokens,  don't GUESS:\n\tdef f(x): return x**2 # Größe, 東京, да 🙂"
 
 
 @dataclass(frozen=True)
@@ -16,41 +20,73 @@ class Encoded:
     positions: Array  # [R], rising. The first token has no score, so 0 is never among them.
 
 
+@dataclass(frozen=True)
+class Habits:
+    """What a fixed text shows of a tokenizer. The defaults stand for a model that has none."""
+
+    probe_ids: list[int] | None = None
+    added_bos: int | None = None  # the one token that it puts before a text
+    bos_text: str = ""  # that token, as a rendered text spells it
+    added_at_the_end: int = 0  # how many tokens it puts after a text
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "Habits":
+        full, bare = (tokenizer.tokenize(_PROBE, flag) for flag in (True, False))
+        added = len(full) - len(bare)
+        before = next((n for n in range(added + 1) if full[n : n + len(bare)] == bare), added)
+        if before != 1:
+            return cls(full or None, added_at_the_end=added - before)
+        return cls(full, full[0], tokenizer.detokenize(full[:1]), added - before)
+
+
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, turns: str | None, bos: int | None) -> None:
-        self._tokenizer, self._turns, self._bos = tokenizer, turns, bos
+    def __init__(
+        self, tokenizer: Tokenizer, habits: Habits, turns: str | None, bos: int | None
+    ) -> None:
+        self._tokenizer, self._habits, self._turns, self._bos = tokenizer, habits, turns, bos
         self._template = ChatTemplate(tokenizer)
 
     def encode(self, content: Content) -> Encoded:
         if isinstance(content, TokenIds):
             ids, is_scored = content.ids, content.is_scored
+        elif isinstance(content, Conversation):
+            tokens, is_scored = self._template.encode(content, self._turns)
+            ids = np.array(tokens, np.int32)
         else:
-            tokens, spans = self._tokenize(content)
-            ids, is_scored = np.array(tokens, np.int32), np.zeros(len(tokens), bool)
-            for span in spans:
-                is_scored[span] = True
+            tokens, start = self._text(content)
+            ids, is_scored = np.array(tokens, np.int32), np.arange(len(tokens)) >= start
         if self._bos is not None and len(ids) and ids[0] != self._bos:
             ids, is_scored = np.insert(ids, 0, self._bos), np.insert(is_scored, 0, False)
         return Encoded(ids, np.arange(1, len(ids), dtype=np.int32)[is_scored[1:]])
 
-    def _tokenize(self, content: Text | Completion | Conversation) -> tuple[list[int], list[slice]]:
-        if isinstance(content, Text) and content.text.strip():
-            return self._tokenizer.tokenize(content.text), [slice(None)]
-        if isinstance(content, Completion) and content.completion:
-            tokens = self._tokenizer.tokenize(content.prompt + content.completion)
-            alone = self._tokenizer.tokenize(content.prompt) if content.prompt else []
-            return tokens, [slice(joint(self._tokenizer, alone, tokens), None)]
-        if isinstance(content, Conversation):
-            return self._conversation(content)
-        return [], []
+    def _text(self, content: Text | Completion) -> tuple[list[int], int]:
+        """The tokens, and the place of the first that counts."""
+        if isinstance(content, Text):
+            return self._tokenize(content.text) if content.text.strip() else [], 0
+        if not content.completion:
+            return [], 0
+        joined = self._tokenize(content.prompt + content.completion)
+        alone = self._tokenize(content.prompt) if content.prompt else []
+        return joined, self._joint(alone[: len(alone) - self._habits.added_at_the_end], joined)
 
-    def _conversation(self, content: Conversation) -> tuple[list[int], list[slice]]:
-        roles = list(enumerate(message["role"] for message in content.messages))
-        turns = [index for index, role in roles[content.prompt_length :] if role == "assistant"]
-        if not (roles if self._turns == "all" else turns):
-            return [], []
-        rendering = Rendering(self._template, content)
-        if self._turns == "all":
-            return rendering.tokens, [slice(None)]
-        turns = turns[-1:] if self._turns == "last" else turns
-        return rendering.tokens, [rendering.turn(index) for index in turns]
+    def _tokenize(self, text: str) -> list[int]:
+        """A text that a chat template rendered has its BOS token already."""
+        tokens = self._tokenizer.tokenize(text)
+        return tokens[1:] if tokens[:2] == [self._habits.added_bos] * 2 else tokens
+
+    def _joint(self, alone: list[int], joined: list[int]) -> int:
+        """The place in `joined` of the first token that reaches beyond the prompt, `alone`."""
+        found = shared = common_prefix(alone, joined)
+        if shared == len(alone):
+            return found
+        # The prompt's end is now cut up in another way, and some new tokens may lie wholly in it.
+        # Decoding starts a token early, since some tokenizers drop a space at the start.
+        begin = max(shared - 1, 0)
+        rest = self._tokenizer.detokenize(alone[begin:])
+        for end in range(shared + 1, len(joined) + 1):
+            text = self._tokenizer.detokenize(joined[begin:end])
+            if rest.startswith(text):
+                found = end
+            elif not text.endswith("\ufffd") or len(text) > len(rest):  # not half a character
+                break
+        return found

@@ -51,9 +51,13 @@ def _in_folder(folder: Path, ignored: set[Path]) -> list[File]:
         raise CannotRun(f"cannot read {error.filename}: {error.strerror}")
 
     paths: list[Path] = []
+    # For each folder yet to be walked, the real folders that lead to it. A link to one is a loop.
+    above = {str(folder): set(folder.resolve().parents)}
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        passed = above.pop(parent) | {Path(parent).resolve()}
         visible = (name for name in folders if not name.startswith("."))
-        folders[:] = [name for name in visible if Path(parent, name).resolve() not in ignored]
+        folders[:] = [n for n in visible if Path(parent, n).resolve() not in ignored | passed]
+        above |= {os.path.join(parent, name): passed for name in folders}
         paths += [Path(parent, name) for name in _without_metadata(names)]
     taken = sorted(path for path in paths if suffix(path) in _IN_FOLDERS)
     if not taken:

@@ -19,6 +19,7 @@ _PART_SECONDS = 60  # a killed run loses this much work at most, and the documen
 _ROW_OVERHEAD = 400  # what a row's Python objects weigh, in numbers
 _NAMES = {"texts_sha256": "corpus", "ids_sha256": "set of document ids"}
 _NAMES |= {"tokenizer": "tokenizer", "against": "--against", "bos": "--bos"}
+_NAMES |= {"later_bos": "--bos or --no-bos", "known_faults": "set of known faults"}
 
 
 class Folder:
@@ -91,7 +92,7 @@ class Writer:
         self._flush(is_last=error is None)
         if isinstance(error, CannotRun) and folder.count:
             kept = f"{folder.path} keeps what is finished, and the same command resumes"
-            raise CannotRun(f"{error}; {kept}") from error
+            error.args = (f"{error}; {kept}",)
 
     def add(self, row: Outcome) -> None:
         if isinstance(row, FailedDocument):

@@ -9,37 +9,69 @@ from typing import Any
 
 Message = dict[str, Any]
 
-_REASONING = ("reasoning", "reasoning_content")
+REASONING = ("reasoning", "reasoning_content")  # a message has its reasoning under both
 _LABELS = ("name", "tool_call_id")
-FIELDS = {"role", "content", "tool_calls", *_REASONING, *_LABELS}
-# With one of these roles, an assistant's turn would silently go unscored.
-_LIKE_ASSISTANT = ("assistant", "gpt", "model", "bot", "ai")
+_ROLES = {"system": "system", "user": "user", "human": "user", "tool": "tool"}
+_ROLES |= {"observation": "tool"}
+_ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant")
+# Other trainers read these fields, so a figure that ignored them would not be the trainer's.
+_LIKE_WEIGHT = ("train", "training", "train_detail", "loss", "loss_scale", "masked")
+_LIKE_CALLS = ("function_call", "function_calls", "tool_responses")
 
 
 def objects(value: Any, name: str) -> list[dict[str, Any]]:
     """A list of objects. Arrow has no column for objects of mixed shapes, so they may be JSON."""
-    items = _parsed(value, name)
+    items = parsed(value, name)
     if isinstance(items, list):
-        items = [_parsed(item, name) for item in items]
+        items = [parsed(item, name) for item in items]
         if all(isinstance(item, dict) for item in items):
             return items
     raise ValueError(f"{name} is not a list of objects")
 
 
+def with_usual_names(given: Message) -> Message:
+    """Translates ShareGPT's fields, the synonyms of a role, and gpt-oss's `thinking`."""
+    found = {name: value for name, value in given.items() if value is not None}
+    for usual, other in (("role", "from"), ("content", "value"), ("reasoning", "thinking")):
+        if other in found and not found.get(usual):
+            found[usual] = found[other]
+    if isinstance(role := found.get("role"), str):
+        plain = "".join(filter(str.isalnum, unicodedata.normalize("NFKC", role))).lower()
+        found["role"] = _ROLES.get(plain, role)
+        if plain not in _ROLES and _ROLES.get(plain.strip("0123456789")) == "assistant":
+            raise ValueError(f"a message has the role {role!r}; rename it to 'assistant'")
+    for name in found:
+        if name in _LIKE_WEIGHT or "mask" in name:
+            raise ValueError(f"a message has {name!r}; say whether it counts by 'weight', 0 or 1")
+        if (name in _LIKE_CALLS and found[name]) or role in _LIKE_CALLS:
+            raise ValueError(
+                f"a message has {role if role in _LIKE_CALLS else name!r}; give calls as the "
+                "assistant's 'tool_calls', and results as messages of the role 'tool'"
+            )
+    return found
+
+
+def is_context_only(given: Message) -> bool:
+    weight = given.get("weight")
+    if weight not in (None, 0, 1) or (weight and given["role"] != "assistant"):
+        raise ValueError(
+            f"a message of the role {given['role']!r} has the 'weight' {weight!r}; "
+            "it can be 0, or 1 for the assistant"
+        )
+    return bool(weight == 0)
+
+
 def message(given: Message) -> Message:
     if not isinstance(role := given.get("role"), str):
         raise ValueError(f"a message needs 'role' and 'content', but one has {list(given)[:12]}")
-    letters = "".join(filter(str.isalpha, unicodedata.normalize("NFKC", role))).lower()
-    if role != "assistant" and letters in _LIKE_ASSISTANT:
-        raise ValueError(f"a message has the role {role!r}; rename it to 'assistant'")
-    reasoning = next(filter(None, map(given.get, _REASONING)), None)
+    reasoning = next(filter(None, map(given.get, REASONING)), None)
     if given.get("content") is None and not (given.get("tool_calls") or reasoning):
         raise ValueError(f"a message of the role {role!r} has no 'content'")
     found: Message = {"role": role, "content": _text(given.get("content"))}
     if role == "assistant" and given.get("tool_calls"):
         found["tool_calls"] = [_call(call) for call in objects(given["tool_calls"], "'tool_calls'")]
     if role == "assistant" and reasoning:
-        found |= dict.fromkeys(_REASONING, _text(reasoning))
+        found |= dict.fromkeys(REASONING, _text(reasoning))
     return found | {name: str(given[name]) for name in _LABELS if given.get(name) is not None}
 
 
@@ -51,7 +83,7 @@ def tool(given: dict[str, Any]) -> dict[str, Any]:
 
 def _call(given: dict[str, Any]) -> dict[str, Any]:
     function = _function(given, "a tool call")
-    arguments = _parsed(function.get("arguments") or {}, "a tool call's 'arguments'")
+    arguments = parsed(function.get("arguments") or {}, "a tool call's 'arguments'")
     if not isinstance(arguments, dict):
         raise ValueError("a tool call's 'arguments' is not an object")
     called = {"arguments": arguments, "name": function["name"]}
@@ -75,7 +107,7 @@ def _text(content: Any) -> str:
     raise ValueError("a message's content is not text; images and sound cannot be scored")
 
 
-def _parsed(value: Any, name: str) -> Any:
+def parsed(value: Any, name: str) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except json.JSONDecodeError:

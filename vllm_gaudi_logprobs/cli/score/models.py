@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ from ..client import ARRAY_ROUTE, COMPLETIONS, TOKEN_ROUTE, Server
 from ..connection import Connection, RequestFailure
 from ..errors import Unscorable, needs_extra, note
 from .outcomes import Array, Scores
+from .tokenizers import LocalTokenizer, ServedTokenizer, Tokenizer
 
 _HEAD_SIZE = re.compile(r"prompt_logprob_token_ids: .*from 0 to (\d+)")  # in the route's refusal
 _MINUS_INFINITY = -9999  # as /v1/completions spells it
@@ -30,16 +32,6 @@ class Wanted:
     entropy: bool
 
 
-class Tokenizer(Protocol):
-    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
-
-    def detokenize(self, tokens: Sequence[int]) -> str: ...
-
-    def render(
-        self, messages: Sequence[Any], tools: Sequence[Any] | None, add_generation_prompt: bool
-    ) -> list[int]: ...
-
-
 class Model(Protocol):
     name: str
     checkpoint: str
@@ -52,13 +44,13 @@ class Model(Protocol):
     head_size: int | None  # None until it is known. A chosen id beyond it scores -inf.
     known_faults: list[dict[str, str]]
 
-    def declared_bos(self) -> int | None:
-        """The BOS token that the tokenizer names, where that can be read."""
-
     def score(
         self, prompt: Sequence[int], start: int, chosen: Array | None
     ) -> tuple[Scores, Array | None]:
         """Rows `start` onward, and the logprobs of their chosen ids, with NaN for unknown ones."""
+
+    def forget(self) -> None:
+        """Makes later prompts be computed afresh, and not served from a cache."""
 
 
 def connect(url: str, name: str | None, wanted: Wanted, concurrency: int) -> Model:
@@ -83,12 +75,13 @@ class _Served:
         self.name, self.checkpoint = server.model, server.checkpoint
         self.url: str | None = server.url
         self.longest_prompt = self.default_window = server.longest_prompt
-        self.tokenizer: Tokenizer = server
+        self.tokenizer: Tokenizer = ServedTokenizer(server)
         self.head_size: int | None = None
         self.known_faults = server.known_faults()
+        self._salt: dict[str, Any] = {}
 
-    def declared_bos(self) -> int | None:
-        return None
+    def forget(self) -> None:
+        self._salt = {"cache_salt": secrets.token_hex(16)}
 
 
 class _ArrayRoute(_Served):
@@ -124,7 +117,7 @@ class _ArrayRoute(_Served):
         if chosen is not None:
             np.save(buffer := io.BytesIO(), _within(chosen, self.head_size))
             fields["prompt_logprob_token_ids"] = base64.b64encode(buffer.getvalue()).decode()
-        return self._server.arrays(prompt, self._wanted.k, **fields)
+        return self._server.arrays(prompt, self._wanted.k, **fields, **self._salt)
 
 
 class _Completions(_Served):
@@ -149,7 +142,7 @@ class _Completions(_Served):
         return scores, np.array([[found.get(i, np.nan) for i in row] for found, row in known])
 
     def _ask(self, prompt: Sequence[int], k: int) -> Any:
-        return self._server.complete([prompt], k, echo=False)[0]
+        return self._server.complete([prompt], k, echo=False, **self._salt)[0]
 
 
 class _TokenRoute(_Completions):
@@ -176,14 +169,14 @@ class LocalModel:
         # A server needs room for a sampled token, and must be able to take a saved window.
         self.default_window = self.longest_prompt and self.longest_prompt - 1
         self.concurrency = 1
-        self.tokenizer: Tokenizer = self._model
+        self.tokenizer: Tokenizer = LocalTokenizer(name)
         extras = wanted.entropy or wanted.m > 0
         self._scorer = LocalScorer(self._model, max(wanted.k, wanted.m), extras)
         self.head_size: int | None = self._scorer.vocab_size
         self.known_faults: list[dict[str, str]] = []
 
-    def declared_bos(self) -> int | None:
-        return self._model.declared_bos()
+    def forget(self) -> None:
+        """It has no cache."""
 
     def score(
         self, prompt: Sequence[int], start: int, chosen: Array | None

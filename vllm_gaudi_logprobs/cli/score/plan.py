@@ -1,20 +1,19 @@
 """Settles a run's settings from the options, the model and the scores to compare with."""
 
 from argparse import Namespace
-from contextlib import suppress
 
-from ..errors import CannotRun
-from .contents import Conversation, Text, TokenIds
+from ..errors import CannotRun, note
+from .contents import Conversation, TokenIds
 from .corpus import Corpus
+from .encoder import Habits
 from .folder import Folder
 from .models import Model, Wanted
-from .stored import Origin
+from .rows import EarlierRowReader, RowReader
+from .stored import VERSION, Origin
 
 _DEFAULT_TOP = 20
 _DEFAULT_CONCURRENCY, _MOST_CONCURRENCY = 32, 1024  # each prompt under way has a thread
 _MOST_TOP_ENTRIES = 2**29  # of one document: at 4 bytes each, they fill a Parquet page
-# Saved folders record this text's ids, so it must never change.
-_TOKENIZER_PROBE = "Score 12345 tokens,  don't GUESS:\n\tdef f(x): return x**2 # Größe, 東京, да 🙂"
 
 
 def check_options(options: Namespace) -> None:
@@ -24,6 +23,8 @@ def check_options(options: Namespace) -> None:
         raise CannotRun("--concurrency needs --url")
     if concurrency(options) > _MOST_CONCURRENCY:
         raise CannotRun(f"--concurrency can be {_MOST_CONCURRENCY} at most")
+    if options.no_bos and (options.bos or options.bos_token is not None):
+        raise CannotRun("--no-bos contradicts --bos and --bos-token")
     if not options.against and (options.max_kl or options.plot):
         raise CannotRun("--max-kl and --plot need --against")
     if not options.output and options.top is not None:
@@ -33,6 +34,15 @@ def check_options(options: Namespace) -> None:
     for folder in filter(None, (options.output, options.against)):
         if options.plot and options.plot.resolve().is_relative_to(folder.resolve()):
             raise CannotRun(f"put the plot outside {folder}, or pandas could no longer open that")
+
+
+def row_reader(options: Namespace, reference: Folder | None) -> RowReader:
+    """Figures from a saved folder are reported and compared by the rules that made them."""
+    folder = reference or (Folder(options.output) if options.output else None)
+    if not (folder and folder.origin and folder.is_finished and folder.origin.row_rules < VERSION):
+        return RowReader(options.field)
+    note(f"{folder.path} is from an earlier release, whose rules decide which tokens count")
+    return EarlierRowReader(options.field)
 
 
 def check_corpus(options: Namespace, corpus: Corpus) -> None:
@@ -48,7 +58,7 @@ def concurrency(options: Namespace) -> int:
     return int(options.concurrency or _DEFAULT_CONCURRENCY)
 
 
-def reference(options: Namespace, corpus: Corpus) -> Folder:
+def reference(options: Namespace) -> Folder:
     """The folder given with --against, if it can be compared with."""
     folder = Folder(options.against)
     if not folder.origin:
@@ -58,8 +68,7 @@ def reference(options: Namespace, corpus: Corpus) -> Folder:
     if not folder.origin.top:
         raise CannotRun(f"{folder.path} was saved with --top 0, so it has no ids to compare")
     names = ("window", "stride", "turns")
-    given = {name: value for name in names if (value := getattr(options, name))}
-    folder.require(texts_sha256=corpus.texts_sha256, **given)
+    folder.require(**{name: value for name in names if (value := getattr(options, name))})
     return folder
 
 
@@ -68,12 +77,25 @@ def wanted(options: Namespace, saved: Origin | None) -> Wanted:
     return Wanted(max(_top(options), 1), saved.top if saved else 0, bool(options.output))
 
 
-def origin(options: Namespace, corpus: Corpus, model: Model, reference: Folder | None) -> Origin:
+def habits(model: Model, corpus: Corpus) -> Habits:
+    try:
+        return Habits.of(model.tokenizer)
+    except CannotRun:
+        if corpus.kinds != {TokenIds}:
+            raise
+        return Habits()
+
+
+def origin(
+    options: Namespace, corpus: Corpus, model: Model, habits: Habits, reference: Folder | None
+) -> Origin:
     room, saved = model.longest_prompt, reference.origin if reference else None
     window = saved.window if saved else options.window or model.default_window
     if not window:
         raise CannotRun(f"the context of {model.name} is unknown; give --window")
-    if room and window > room:
+    # A prompt ends with its last scored token, so short documents fit whatever the window is.
+    is_too_long = room and window > room
+    if is_too_long and (not reference or any(r.positions[-1] >= room for r in reference.rows())):
         remedy = "save the reference with" if saved else "give"
         raise CannotRun(
             f"a window of {window} tokens is too long for {model.name}; {remedy} --window {room}"
@@ -83,18 +105,20 @@ def origin(options: Namespace, corpus: Corpus, model: Model, reference: Folder |
         raise CannotRun(
             f"--stride can be {window - 1} at most, since a window's first token is only context"
         )
-    tokenizer, bos = _probe(model, corpus), _bos(options, model, saved)
+    bos = _bos(options, model, habits, saved)
+    usual_bos = saved.later_bos if saved else habits.added_bos
+    later_bos = None if options.no_bos else usual_bos if bos is None else bos
     if reference and saved:
-        reference.require(bos=bos)
-        if tokenizer and saved.tokenizer:
-            reference.require(tokenizer=tokenizer)
+        reference.require(bos=bos, later_bos=later_bos)
+        if habits.probe_ids and saved.tokenizer:
+            reference.require(tokenizer=habits.probe_ids)
     turns = saved.turns if saved else options.turns or "assistant"
     return Origin(
         model=model.name,
         checkpoint=model.checkpoint,
         url=model.url,
         route=model.route,
-        tokenizer=tokenizer,
+        tokenizer=habits.probe_ids,
         texts_sha256=corpus.texts_sha256,
         ids_sha256=corpus.ids_sha256,
         window=window,
@@ -103,21 +127,13 @@ def origin(options: Namespace, corpus: Corpus, model: Model, reference: Folder |
         against=reference.identity() if reference else None,
         turns=turns if Conversation in corpus.kinds else None,
         bos=bos,
-        format_version=1 if corpus.kinds == {Text} and bos is None else 2,
+        later_bos=later_bos,
+        known_faults=model.known_faults,
+        row_rules=saved.row_rules if saved else VERSION,
     )
 
 
-def known_bos(model: Model) -> int | None:
-    """The one token that the tokenizer puts before a text, or else the one that it names."""
-    with suppress(CannotRun):  # a corpus of ids needs no tokenizer
-        full, bare = (model.tokenizer.tokenize(_TOKENIZER_PROBE, flag) for flag in (True, False))
-        if bare and full[1 : len(bare) + 1] == bare:
-            return full[0]
-        return model.declared_bos()
-    return None
-
-
-def _bos(options: Namespace, model: Model, saved: Origin | None) -> int | None:
+def _bos(options: Namespace, model: Model, habits: Habits, saved: Origin | None) -> int | None:
     if options.bos_token is not None:
         tokens = model.tokenizer.tokenize(options.bos_token, add_special_tokens=False)
         if len(tokens) != 1:
@@ -127,18 +143,10 @@ def _bos(options: Namespace, model: Model, saved: Origin | None) -> int | None:
         return saved.bos
     if not options.bos:
         return None
-    if (token := known_bos(model)) is None:
+    token = model.tokenizer.declared_bos() if habits.added_bos is None else habits.added_bos
+    if token is None:
         raise CannotRun(f"the BOS token of {model.name} is unknown; name it with --bos-token")
     return token
-
-
-def _probe(model: Model, corpus: Corpus) -> list[int] | None:
-    try:
-        return model.tokenizer.tokenize(_TOKENIZER_PROBE) or None
-    except CannotRun:
-        if corpus.kinds != {TokenIds}:
-            raise
-        return None
 
 
 def _top(options: Namespace) -> int:

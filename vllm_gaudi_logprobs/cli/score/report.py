@@ -25,8 +25,19 @@ def show(summary: dict[str, Any], max_kl: float | None, as_json: bool) -> None:
     for name, value in _lines(summary):
         print(printable(f"{name:16} {value}"))
     if max_kl is not None:
-        verdict = "PASS: the mean KL is within" if summary["ok"] else "FAIL: the mean KL is above"
-        print(f"{verdict} {max_kl:g} nats")
+        print(_verdict(summary, max_kl))
+
+
+def _verdict(summary: dict[str, Any], max_kl: float) -> str:
+    if lost := summary["lost_documents"]:
+        return f"FAIL: this model gave no scores for {lost:,} document(s) that the reference scored"
+    verdict = "PASS: the mean KL is within" if summary["ok"] else "FAIL: the mean KL is above"
+    return f"{verdict} {max_kl:g} nats, over {_coverage(summary)}"
+
+
+def _coverage(summary: dict[str, Any]) -> str:
+    mass = f"{summary['covered_mass']:.1%} of the reference's mass"
+    return f"the saved top {summary['reference_top']}, which cover {mass}"
 
 
 def _lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -49,15 +60,21 @@ def _lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if "kl" not in summary:
         return
     yield "reference", f"{summary['reference']}, perplexity {summary['reference_perplexity']:.4f}"
+    for fault in summary["reference_known_faults"] or ():
+        yield "REFERENCE FAULT", f"{fault['fault']}: {fault['effect']}"
     yield "perplexity ratio", _with_error(summary, "perplexity_ratio")
-    covered = f"the saved ids cover {summary['covered_mass']:.1%} of the reference's mass"
-    yield "mean KL", f"{summary['kl']:.4g} nats, a lower bound: {covered}"
+    error = f" +/- {summary['kl_standard_error']:.2g}" if summary["kl_standard_error"] else ""
+    yield "mean KL", f"{summary['kl']:.4g}{error} nats, a lower bound from {_coverage(summary)}"
     percentiles = summary["kl_percentiles"].items()
     yield "KL percentiles", ", ".join(f"{name}%: {value:.3g}" for name, value in percentiles)
     yield "top-1 agreement", f"{summary['top1_agreement']:.2%}"
     for place, worst in enumerate(summary["worst_documents"]):
-        line = f"KL {worst['kl']:.3g} in {worst['tokens']:,} tokens of {worst['id']}: "
+        line = f"{worst['id']}: KL {worst['kl']:.3g} over {worst['tokens']:,} tokens: "
         yield "" if place else "worst documents", line + worst["text"]
+    for place, worst in enumerate(summary["worst_tokens"]):
+        line = f"{worst['id']}, token {worst['position']:,}: KL {worst['kl']:.3g}: "
+        line += f"{worst['context']}[[{worst['token']}]]{worst['after']}"
+        yield "" if place else "worst tokens", line
 
 
 def _with_error(summary: dict[str, Any], name: str) -> str:

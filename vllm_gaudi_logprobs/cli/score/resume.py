@@ -1,39 +1,93 @@
 """Decides whether this run may continue the one that a folder holds."""
 
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from itertools import islice
+
+import numpy as np
 
 from ..errors import CannotRun, note
-from .corpus_scorer import CorpusScorer
+from .corpus import Corpus
+from .corpus_scorer import CorpusScorer, Sample
 from .folder import Folder
-from .stored import Origin
+from .outcomes import Array
+from .stored import VERSION, Origin
 
-# A name does not identify the weights: on Gaudi, FP8 is often served from the bf16 checkpoint.
-# So the first saved tokens are scored again. These limit their mean error, in nats. The first must
-# allow for bf16 noise, or a run could not resume. The second errs toward refusing.
-_AT_THE_SAME_URL, _AT_ANOTHER_URL = 0.25, 0.005
-_TOKENS_TO_REPEAT = 256
+# A name does not identify the weights: a checkpoint can be overwritten, and on Gaudi, FP8 is often
+# served from the bf16 one. So saved tokens are scored again. The errors are means, in nats a token.
+_FP32_NOISE, _MOST_NOISE = 1e-4, 0.25
+_MARGIN = 3  # times the noise that the route shows now
+_FEW_TOKENS, _MANY_TOKENS = 256, 32_768  # of prompts, for a first look and to measure the noise
+_MOST_SAMPLES = 256
 
 
-def check(folder: Folder, origin: Origin, scorer: CorpusScorer) -> None:
+def continued(origin: Origin, saved: Origin | None, no_bos: bool) -> Origin:
+    """An earlier version's folder keeps its own rules, where no option asks for others."""
+    if not saved or saved.format_version == VERSION:
+        return origin
+    return replace(
+        origin,
+        format_version=saved.format_version,
+        row_rules=saved.row_rules,
+        later_bos=None if no_bos else saved.later_bos,
+        known_faults=saved.known_faults,
+    )
+
+
+def check(folder: Folder, origin: Origin, corpus: Corpus, scorer: CorpusScorer) -> None:
     if not (saved := folder.origin):
         return
+    was_read_otherwise = CannotRun(
+        f"{folder.path} is from another corpus, or from an earlier release that read these rows "
+        "differently; give a new folder"
+    )
+    must_read_alike = saved.row_rules < VERSION and not (folder.is_finished or saved.against)
+    if must_read_alike and saved.texts_sha256 != origin.texts_sha256:
+        raise was_read_otherwise
     folder.require(**(asdict(origin) | {"url": saved.url}))
-    error = _mean_error(folder, scorer)
-    if not error <= (_AT_THE_SAME_URL if origin.url == saved.url else _AT_ANOTHER_URL):
-        raise CannotRun(
-            f"{folder.path} holds scores from {saved.url or saved.model} that this model does not "
-            f"repeat (off by {error:.2g} nats a token); give a new folder"
-        )
+    if must_read_alike:
+        documents = iter(corpus)
+        for row in folder.rows():
+            document = next(document for document in documents if document.index == row.index)
+            if not scorer.reads_as_saved(document, row):
+                raise was_read_otherwise
+    _check_weights(folder, saved, scorer)
     state = "is already finished; showing its saved figures" if folder.is_finished else "is resumed"
     note(f"the run in {folder.path} {state}")
 
 
-def _mean_error(folder: Folder, scorer: CorpusScorer) -> float:
-    total, tokens = 0.0, 0
+def _check_weights(folder: Folder, saved: Origin, scorer: CorpusScorer) -> None:
+    few = list(islice(_samples(folder, scorer, _FEW_TOKENS), _MOST_SAMPLES))
+    if _distance(scorer.score_again(few, together=False), _logprobs(few)) <= _FP32_NOISE:
+        return
+    # A server's rounding depends on which prompts share a step, so they are sent in several ways.
+    many = list(islice(_samples(folder, scorer, _MANY_TOKENS), _MOST_SAMPLES))
+    alone = scorer.score_again(many, together=False)
+    together = [scorer.score_again(many), scorer.score_again(many[::-1])[::-1]]
+    noise = max(_distance(alone, other) for other in together)
+    error = _distance(alone, _logprobs(many))
+    if not error <= min(_FP32_NOISE + _MARGIN * noise, _MOST_NOISE):
+        raise CannotRun(
+            f"{folder.path} holds scores from {saved.url or saved.model} that this model does not "
+            f"repeat (off by {error:.2g} nats a token, where its own noise is {noise:.2g}); "
+            "give a new folder"
+        )
+
+
+def _samples(folder: Folder, scorer: CorpusScorer, tokens: int) -> Iterator[Sample]:
+    """The first saved windows: so many tokens of prompts, and at least `_FEW_TOKENS` scores."""
+    scores = _FEW_TOKENS
     for row in folder.rows():
-        logprobs = scorer.score_again(row)
-        total += float(abs(logprobs - row.scores.logprobs[: len(logprobs)]).sum())
-        tokens += len(logprobs)
-        if tokens >= _TOKENS_TO_REPEAT:
-            break
-    return total / tokens
+        for sample in scorer.samples(row):
+            yield sample
+            tokens, scores = tokens - len(sample.prompt), scores - len(sample.logprobs)
+            if tokens <= 0 and scores <= 0:
+                return
+
+
+def _logprobs(samples: list[Sample]) -> list[Array]:
+    return [sample.logprobs for sample in samples]
+
+
+def _distance(first: list[Array], second: list[Array]) -> float:
+    return float(np.abs(np.concatenate(first) - np.concatenate(second)).mean())

@@ -15,9 +15,11 @@ import pyarrow.parquet as pq
 from ..errors import CannotRun
 from .outcomes import Array, FailedDocument, ScoredDocument, Scores
 
+VERSION = 3
 _KEY = b"vllm_gaudi_logprobs"
-_FAILED_KEY = b"vllm_gaudi_logprobs_failed"  # a key of its own, so that either version can have it
-_ADDED_IN_2 = ("turns", "bos")  # to the footer, beside the `positions` column
+_FAILED_KEY = b"vllm_gaudi_logprobs_failed"  # a key of its own, so that any version can have it
+# The version that added each of these to the footer. Version 2 also added the `positions` column.
+_ADDED_IN = {"turns": 2, "bos": 2, "later_bos": 3, "known_faults": 3, "row_rules": 3}
 _COLUMNS = {  # the fields of `Scores`
     "logprobs": pa.list_(pa.float32()),
     "ranks": pa.list_(pa.int32()),
@@ -43,13 +45,17 @@ class Origin:
     stride: int
     top: int
     against: dict[str, Any] | None  # the origin of the scores that `kl` is measured from
-    turns: str | None = None  # --turns, if the corpus has a conversation
-    bos: int | None = None  # the token that starts every window, with --bos
-    format_version: int = 1  # 2 with --bos, or if a document is no plain text
+    turns: str | None  # --turns, if the corpus has a conversation
+    bos: int | None  # the token that starts every document, with --bos
+    later_bos: int | None  # the token that takes the first place of each later window
+    known_faults: list[dict[str, str]] | None  # that the server announced; None if not recorded
+    row_rules: int  # the version whose rules read the rows; a comparison takes its reference's
+    format_version: int = VERSION
 
     def as_stored(self) -> dict[str, Any]:
-        absent = _ADDED_IN_2 if self.format_version == 1 else ()
-        return {name: value for name, value in asdict(self).items() if name not in absent}
+        """A resumed folder keeps its version, so that all its parts have one form."""
+        fields = asdict(self).items()
+        return {name: it for name, it in fields if _ADDED_IN.get(name, 1) <= self.format_version}
 
 
 @dataclass(frozen=True)
@@ -97,11 +103,12 @@ def read_footer(path: Path) -> Footer:
     if _KEY not in metadata:
         raise CannotRun(f"{path} was not written by `score`")
     facts = json.loads(metadata[_KEY])
-    if (version := facts["format_version"]) not in (1, 2):
+    if (version := facts["format_version"]) not in range(1, VERSION + 1):
         raise CannotRun(f"{path} has format version {version}; upgrade vllm-gaudi-logprobs")
     is_last = facts.pop("is_last")
     failed = [FailedDocument(**entry) for entry in json.loads(metadata.get(_FAILED_KEY, "[]"))]
-    return Footer(Origin(**facts), is_last, failed)
+    earlier = dict.fromkeys(_ADDED_IN) | {"later_bos": facts.get("bos"), "row_rules": 2}
+    return Footer(Origin(**earlier | facts), is_last, failed)
 
 
 def read_rows(path: Path) -> Iterator[ScoredDocument]:

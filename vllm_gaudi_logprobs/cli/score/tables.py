@@ -1,4 +1,4 @@
-"""Reads the rows of a JSON Lines, Parquet or Arrow file."""
+"""Reads the rows of a JSON, JSON Lines, Parquet or Arrow file."""
 
 import json
 import re
@@ -11,15 +11,14 @@ import pyarrow.parquet as pq
 
 from .. import text
 from ..errors import CannotRun
-from . import contents, files
-
-Row = dict[str, Any]
+from . import files
+from .rows import Row, RowReader
 
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _BATCH = 64
 
 
-def is_json_lines(path: Path, field: str | None) -> bool:
+def is_json(path: Path, field: str | None) -> bool:
     """Where the name does not tell, the first characters do. Only a .txt may be JSON as text."""
     if files.suffix(path) in files.JSON_LINES:
         return True
@@ -29,29 +28,45 @@ def is_json_lines(path: Path, field: str | None) -> bool:
     return bool(_STARTS_AS_JSON.match(text.head(path)))
 
 
-def json_rows(path: Path) -> Iterator[tuple[int, Row]]:
-    for number, line in text.lines(path):
-        if not line.strip():
-            continue
-        place = f"{path}, line {number}"
-        try:
-            row = json.loads(line.rstrip("\n"))
-        except json.JSONDecodeError as error:
-            problem = f"not one JSON object on a line ({error.msg}: column {error.colno})"
-            raise CannotRun(f"{place}: {problem}") from error
-        except ValueError as error:
-            raise CannotRun(f"{place}: a number has too many digits") from error
-        except RecursionError as error:
-            raise CannotRun(f"{place}: it is nested too deeply") from error
+def is_array(path: Path) -> bool:
+    return text.head(path).lstrip().startswith("[")
+
+
+def array_rows(path: Path) -> Iterator[tuple[int, Row]]:
+    for number, row in enumerate(_loaded(text.array(path), str(path), "one JSON array"), 1):
         if not isinstance(row, dict):
-            raise CannotRun(f"{place}: not one JSON object on a line")
+            raise CannotRun(f"{path}, item {number}: not a JSON object")
         yield number, row
 
 
-def table_rows(path: Path, field: str | None) -> Iterator[tuple[int, Row]]:
+def line_rows(path: Path) -> Iterator[tuple[int, Row]]:
+    for number, line in text.lines(path):
+        if line.strip():
+            place, wanted = f"{path}, line {number}", "one JSON object on a line"
+            if not isinstance(row := _loaded(line.rstrip("\n"), place, wanted), dict):
+                raise CannotRun(f"{place}: not {wanted}")
+            yield number, row
+
+
+def _loaded(data: str | bytes, place: str, wanted: str) -> Any:
+    try:
+        return json.loads(data)
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, " * isinstance(data, bytes) + f"column {error.colno}"
+        raise CannotRun(f"{place}: not {wanted} ({error.msg}: {where})") from error
+    except UnicodeDecodeError as error:
+        problem = f"not {error.encoding} text (at byte {error.start}); save it as UTF-8"
+        raise CannotRun(f"{place}: {problem}") from error
+    except ValueError as error:
+        raise CannotRun(f"{place}: a number has too many digits") from error
+    except RecursionError as error:
+        raise CannotRun(f"{place}: it is nested too deeply") from error
+
+
+def table_rows(path: Path, reader: RowReader) -> Iterator[tuple[int, Row]]:
     is_parquet = files.suffix(path) == ".parquet"
     try:
-        batches = (_parquet_batches if is_parquet else _arrow_batches)(path, field)
+        batches = (_parquet_batches if is_parquet else _arrow_batches)(path, reader)
         rows = (row for batch in batches for row in batch.to_pylist())
         for number, row in enumerate(rows, 1):
             yield number, {name: _without_nulls(value) for name, value in row.items()}
@@ -60,31 +75,31 @@ def table_rows(path: Path, field: str | None) -> Iterator[tuple[int, Row]]:
         raise CannotRun(f"cannot read {path} as {kind}: {error}") from error
 
 
-def _parquet_batches(path: Path, field: str | None) -> Iterator[Any]:
+def _parquet_batches(path: Path, rows: RowReader) -> Iterator[Any]:
     # With a buffer, a column is read page by page and not a whole row group at a time.
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        columns = _columns(path, file.schema_arrow.names, field)
+        columns = _columns(path, file.schema_arrow.names, rows)
         yield from file.iter_batches(_BATCH, columns=columns, use_threads=False)
 
 
-def _arrow_batches(path: Path, field: str | None) -> Iterator[Any]:
+def _arrow_batches(path: Path, rows: RowReader) -> Iterator[Any]:
     with path.open("rb") as file:
         if file.peek(6).startswith(b"ARROW1"):  # `datasets` writes the other form, a stream
             reader = pa.ipc.open_file(file)
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             reader = batches = pa.ipc.open_stream(file)
-        columns = _columns(path, reader.schema.names, field)
+        columns = _columns(path, reader.schema.names, rows)
         for batch in batches:
             for start in range(0, len(batch), _BATCH):
                 yield batch.select(columns).slice(start, _BATCH)
 
 
-def _columns(path: Path, names: list[str], field: str | None) -> list[str]:
-    if not contents.main_fields(names, field):
-        raise CannotRun(f"{path} has no column {contents.missing(field, names)}")
-    wanted = (field, *contents.OTHER_FIELDS) if field else contents.FIELDS
-    return [name for name in names if name in wanted or name == "id"]
+def _columns(path: Path, names: list[str], rows: RowReader) -> list[str]:
+    try:
+        return rows.columns(names)
+    except ValueError as error:
+        raise CannotRun(f"{path}: {error}") from error
 
 
 def _without_nulls(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Running sums over the documents, in memory that does not grow with their number."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from .outcomes import Array, ScoredDocument
 EDGES = np.logspace(-8, 3, 11 * 200 + 1)
 _PERCENTILES = (50, 90, 99, 99.9)
 _WORST = 5
+_BEFORE, _AFTER = 24, 8  # tokens shown around one with a high KL
 _BLOCK = 8192  # rows at a time, so that a huge document is not copied
 
 
@@ -33,14 +35,17 @@ class _Moments:
 
 
 class Likelihood:
-    def __init__(self) -> None:
+    def __init__(self, bos_text: str = "") -> None:
+        self._bos_text = bos_text  # it is not scored, so its bytes do not count
         self.documents, self._bytes, self._is_text = 0, 0, True
         self._logprobs = _Moments()
 
     def add(self, document: Document, logprobs: Array) -> None:
         self.documents += 1
-        self._bytes += document.size
-        self._is_text &= isinstance(document.content, Text)
+        if isinstance(document.content, Text):
+            self._bytes += len(document.content.text.removeprefix(self._bos_text).encode())
+        else:
+            self._is_text = False
         self._logprobs.add(logprobs)
 
     def summary(self) -> dict[str, Any]:
@@ -62,7 +67,10 @@ class Comparison:
         self._reference, self._differences = Likelihood(), _Moments()
         self._kl = self._largest = self._covered = 0.0
         self._agreements = 0
-        self._worst: list[dict[str, Any]] = []
+        # Over documents, the sums of each product of two of these: their summed KL and tokens.
+        self._products = np.zeros((2, 2))
+        self._worst_documents: list[dict[str, Any]] = []
+        self._worst_tokens: list[dict[str, Any]] = []
 
     def add(self, document: Document, row: ScoredDocument, saved: ScoredDocument) -> None:
         kl, agrees = row.scores.kl, row.scores.top1_agrees
@@ -77,11 +85,18 @@ class Comparison:
             block = saved.scores.top_logprobs[start : start + _BLOCK]
             self._covered += float(np.exp(block).sum(dtype=np.float64))
         self._agreements += int(agrees.sum())
-        entry = {"id": document.id, "kl": total / len(kl), "tokens": len(kl)}
-        self._worst.append(entry | {"text": document.content.excerpt()})
-        self._worst = sorted(self._worst, key=lambda worst: -worst["kl"])[:_WORST]
+        with np.errstate(invalid="ignore"):  # the KL may be infinite
+            self._products += np.outer((total, len(kl)), (total, len(kl)))
+        worst = [_token(document, row, saved, i) for i in np.argsort(-kl, kind="stable")[:_WORST]]
+        self._worst_tokens = _worst(self._worst_tokens + worst)
+        around = worst[0]["context"] + worst[0]["token"] + worst[0]["after"]
+        entry = {"id": document.id, "kl": total / len(kl), "tokens": len(kl), "text": around}
+        self._worst_documents = _worst([*self._worst_documents, entry])
 
-    def summary(self, perplexity: float) -> dict[str, Any]:
+    def summary(self, perplexity: float, decode: Callable[[list[int]], str]) -> dict[str, Any]:
+        def decoded(entry: dict[str, Any]) -> dict[str, Any]:
+            return {name: decode(it) if isinstance(it, list) else it for name, it in entry.items()}
+
         tokens, reference = self._differences.count, self._reference.summary()["perplexity"]
         percentiles = {str(p): self._percentile(p) for p in _PERCENTILES}
         return {
@@ -89,11 +104,22 @@ class Comparison:
             "perplexity_ratio": perplexity / reference,
             "perplexity_ratio_standard_error": self._differences.error(perplexity / reference),
             "kl": self._kl / tokens,
+            "kl_standard_error": self._kl_error(),
             "kl_percentiles": percentiles | {"100": self._largest},
             "covered_mass": self._covered / tokens,
             "top1_agreement": self._agreements / tokens,
-            "worst_documents": self._worst,
+            "worst_documents": [decoded(entry) for entry in self._worst_documents],
+            "worst_tokens": [decoded(entry) for entry in self._worst_tokens],
         }
+
+    def _kl_error(self) -> float | None:
+        """Documents are the independent samples, and the mean is a ratio of two sums over them."""
+        documents, tokens = self._reference.documents, self._differences.count
+        if documents < 2 or not math.isfinite(self._kl):
+            return None
+        weights = np.array([1, -self._kl / tokens])
+        squares = max(float(weights @ self._products @ weights), 0)  # of KL - mean * tokens
+        return math.sqrt(squares * documents / (documents - 1)) / tokens
 
     def _percentile(self, percent: float) -> float:
         place = int(np.searchsorted(self.counts.cumsum(), self.counts.sum() * percent / 100))
@@ -102,3 +128,25 @@ class Comparison:
         if place == len(EDGES):
             return self._largest
         return min(math.sqrt(EDGES[place - 1] * EDGES[place]), self._largest)
+
+
+def _token(
+    document: Document, row: ScoredDocument, saved: ScoredDocument, i: int
+) -> dict[str, Any]:
+    """Scored token i, with the ids around it. They are decoded once the worst are known."""
+    assert row.scores.kl is not None
+    place, ids = int(row.positions[i]), row.token_ids
+    return {
+        "id": document.id,
+        "position": place,
+        "kl": float(row.scores.kl[i]),
+        "logprob": float(row.scores.logprobs[i]),
+        "reference_logprob": float(saved.scores.logprobs[i]),
+        "context": ids[max(place - _BEFORE, 0) : place].tolist(),
+        "token": ids[place : place + 1].tolist(),
+        "after": ids[place + 1 : place + 1 + _AFTER].tolist(),
+    }
+
+
+def _worst(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return sorted(entries, key=lambda entry: -entry["kl"])[:_WORST]

@@ -1,0 +1,141 @@
+"""Reads a row as its trainer would. A bad or ambiguous row raises ValueError."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from . import messages, token_rows
+from .contents import Completion, Content, Conversation, Text
+from .messages import Message
+
+Row = dict[str, Any]
+
+_WHOLE = ("text", "messages", "conversations")  # fields that never complete a `prompt`
+_MAIN = (*_WHOLE, "completion", "input_ids")
+_BESIDE = ("id", "prompt", "system", "tools", "chat_template_kwargs")
+# transformers would take these for its own arguments, and cut or replace the conversation.
+_NOT_FOR_TEMPLATES = {"add_generation_prompt", "continue_final_message", "chat_template", "tools"}
+_NOT_FOR_TEMPLATES |= {"tokenize", "truncation", "padding", "max_length", "messages"}
+
+
+@dataclass(frozen=True)
+class RowReader:
+    field: str | None  # --field, whose value shows its kind
+
+    def documents(self, row: Row) -> list[Content]:
+        """Only packed ids give more than one."""
+        name = self._main_field(row)
+        value = row[name]
+        if value is None:
+            raise ValueError(f"{name!r} is null, not text")
+        if name == "input_ids" or (self.field and _starts_with(value, int)):
+            return [*token_rows.pieces(name, row)]
+        has_prompt = name not in (*_WHOLE, "prompt") and row.get("prompt") is not None
+        if has_prompt or (name == "completion" and not self.field):
+            return [self._pair(name, row)]
+        if isinstance(value, str) and name not in self._conversation_fields():
+            return [Text(value)]
+        if name in _WHOLE[1:] or (self.field and isinstance(value, list)):
+            return [self._conversation([], messages.objects(value, repr(name)), row)]
+        raise ValueError(f"{name!r} is of type {type(value).__name__}, not text")
+
+    def columns(self, names: list[str]) -> list[str]:
+        """Those of a table's columns that are read."""
+        wanted = (*self._present(names, "column"), *_BESIDE)
+        return [name for name in names if name in wanted or token_rows.ABOUT_TOKENS.search(name)]
+
+    def _conversation_fields(self) -> tuple[str, ...]:
+        """Those whose value is a list of messages even if it is a string of JSON."""
+        return _WHOLE[1:]
+
+    def _present(self, names: Collection[str], unit: str) -> list[str]:
+        if found := [name for name in ([self.field] if self.field else _MAIN) if name in names]:
+            return found
+        if not self.field and "instruction" in names:
+            raise ValueError(
+                "Alpaca's rows do not say how their prompt is worded; convert them to 'messages', "
+                "or to 'prompt' and 'completion'"
+            )
+        wanted = repr(self.field) if self.field else f"of {', '.join(map(repr, _MAIN))}"
+        raise ValueError(f"no {unit} {wanted}; give --field, one of {list(names)[:12]}")
+
+    def _main_field(self, row: Row) -> str:
+        present = self._present(row, "field")
+        given = [name for name in present if row[name] is not None] or present[:1]
+        if self.field:
+            return self.field
+        if "input_ids" not in given:
+            for mask in token_rows.LOSS_MASKS:
+                if isinstance(row.get(mask), list) and 0 in row[mask]:
+                    raise ValueError(f"{mask!r} has no 'input_ids' to apply to; see --field")
+        elif len(given) > 1 and not token_rows.is_masked_or_packed(row):
+            given.remove("input_ids")
+        if len(given) > 1:
+            raise ValueError(
+                f"it has both {given[0]!r} and {given[1]!r}, which count different tokens; "
+                "choose one with --field"
+            )
+        return given[0]
+
+    def _pair(self, name: str, row: Row) -> Content:
+        prompt, completion = row.get("prompt"), row[name]
+        if isinstance(prompt, str) and isinstance(completion, str):
+            return Completion(prompt, completion)
+        if isinstance(completion, list) and isinstance(prompt, list):
+            context = messages.objects(prompt, "'prompt'")
+            return self._conversation(context, messages.objects(completion, repr(name)), row)
+        if isinstance(completion, list) and isinstance(prompt, str) and self.field:
+            # Preference data often repeats a question as text, beside whole conversations.
+            whole = self._conversation([], messages.objects(completion, repr(name)), row)
+            if any(message["role"] == "user" for message in whole.messages):
+                return whole
+        raise ValueError(f"'prompt' and {name!r} must both be text, or both lists of messages")
+
+    def _conversation(self, prompt: list[Message], rest: list[Message], row: Row) -> Conversation:
+        given = [messages.with_usual_names(message) for message in prompt + rest]
+        is_sharegpt = bool(given) and "from" in given[0]
+        if is_sharegpt and row.get("system") and given[0].get("role") != "system":
+            system = {"role": "system", "content": row["system"]}
+            given, prompt = [system, *given], prompt and [system, *prompt]
+        options = messages.parsed(row.get("chat_template_kwargs") or {}, "'chat_template_kwargs'")
+        if not isinstance(options, dict):
+            raise ValueError("'chat_template_kwargs' is not an object")
+        if reserved := _NOT_FOR_TEMPLATES & set(options):
+            raise ValueError(f"'chat_template_kwargs' cannot set {min(reserved)!r}")
+        return replace(
+            _plain_conversation(given, len(prompt), row),
+            context_only=[i for i, it in enumerate(given) if messages.is_context_only(it)],
+            options={name: options[name] for name in sorted(options) if options[name] is not None},
+            has_thinking=any(message.get("thinking") for message in given),
+        )
+
+
+class EarlierRowReader(RowReader):
+    """Reads rows by the rules of folder versions 1 and 2, so that their corpus is recognised.
+
+    The first main field won, and only `labels` said which tokens count.
+    """
+
+    def documents(self, row: Row) -> list[Content]:
+        name = self._main_field(row)
+        beside = {"input_ids": "labels", "completion": None if self.field else "prompt"}.get(name)
+        return super().documents({key: row[key] for key in row if key in (name, beside, "tools")})
+
+    def _conversation_fields(self) -> tuple[str, ...]:
+        return () if self.field else ("messages",)
+
+    def _main_field(self, row: Row) -> str:
+        present = sorted(self._present(row, "field"), key="conversations".__eq__)
+        return next((name for name in present if row[name] is not None), present[0])
+
+    def _conversation(self, prompt: list[Message], rest: list[Message], row: Row) -> Conversation:
+        return _plain_conversation(prompt + rest, len(prompt), row)
+
+
+def _plain_conversation(given: list[Message], prompt_length: int, row: Row) -> Conversation:
+    tools = [messages.tool(tool) for tool in messages.objects(row.get("tools") or [], "'tools'")]
+    return Conversation([messages.message(it) for it in given], tools or None, prompt_length)
+
+
+def _starts_with(value: Any, kind: type) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], kind)

@@ -1,0 +1,94 @@
+"""Reads a row of token ids, with its labels, masks, padding and packing."""
+
+import re
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from .contents import TokenIds
+from .outcomes import Array
+
+LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_KNOWN = ("labels", "attention_mask", "seq_lengths", "position_ids", *LOSS_MASKS)
+# A field with such a name may say which tokens count, or where a packed document ends.
+ABOUT_TOKENS = re.compile(r"mask|label|seq_?len|position_ids", re.I)
+_UNSCORED = -100  # as a label
+
+
+def pieces(name: str, row: dict[str, Any]) -> list[TokenIds]:
+    """One for each packed document. A bad row raises ValueError."""
+    ids = _integers(row[name], f"{name!r} is not a list of token ids")
+    _refuse_unknown_fields(row, name)
+    (kept,) = np.nonzero(_mask(row, "attention_mask", len(ids)))
+    begin, end = (int(kept[0]), int(kept[-1]) + 1) if len(kept) else (0, 0)
+    if len(kept) < end - begin:
+        raise ValueError("'attention_mask' has a 0 between two 1s; padding must be at either end")
+    is_scored = np.logical_and.reduce([_mask(row, mask, len(ids)) for mask in LOSS_MASKS])
+    if row.get("labels") is not None:
+        labels = _for_each_token(row, "labels", len(ids))
+        for place in range(begin, end):
+            if labels[place] not in (row[name][place], _UNSCORED):
+                raise ValueError(f"label {place} is neither -100 nor its token; are they shifted?")
+        is_scored &= np.array([label != _UNSCORED for label in labels], bool)
+    edges = [begin, *_cuts(row, len(ids), begin, end), end]
+    return [TokenIds(ids[a:b], is_scored[a:b]) for a, b in pairwise(edges)]
+
+
+def is_masked_or_packed(row: dict[str, Any]) -> bool:
+    """Whether the row says more of its `input_ids` than that they are one text."""
+    first, *others = pieces("input_ids", row)
+    return bool(others) or not first.is_scored[1:].all()
+
+
+def _refuse_unknown_fields(row: dict[str, Any], ids: str) -> None:
+    for name, values in row.items():
+        if name in (*_KNOWN, ids) or not (isinstance(values, list) and ABOUT_TOKENS.search(name)):
+            continue
+        if "len" in name.lower() and len(values) > 1:
+            raise ValueError(f"{name!r} may mark packed documents; give 'seq_lengths' in its place")
+        is_mask = "mask" in name.lower() and all(value in (0, 1) for value in values)
+        if values and len(values) == len(row[ids]) and (is_mask or _UNSCORED in values):
+            remedy = f"rename it to {'loss_mask' if is_mask else 'labels'!r}, or remove it"
+            raise ValueError(f"{name!r} may say which tokens count; {remedy}")
+
+
+def _cuts(row: dict[str, Any], length: int, begin: int, end: int) -> list[int]:
+    """Where each packed document but the first begins. Padding lies outside [begin, end)."""
+    found = set()
+    if row.get("seq_lengths") is not None:
+        ends = _integers(row["seq_lengths"], "'seq_lengths' is not a list of lengths").cumsum()
+        if (total := int(ends[-1]) if len(ends) else 0) not in (length, end - begin):
+            raise ValueError(f"'seq_lengths' add up to {total}, but there are {length} ids")
+        ends += 0 if total == length else begin
+        found.add(tuple(sorted({int(cut) for cut in ends if begin < cut < end})))
+    if row.get("position_ids") is not None:
+        given = _for_each_token(row, "position_ids", length)[begin:end]
+        positions = _integers(given, "'position_ids' is not a list of positions")
+        restarts = np.flatnonzero(np.diff(positions) != 1) + 1
+        if positions[restarts].any():
+            raise ValueError("'position_ids' must rise by 1, or restart at 0")
+        found.add(tuple((restarts + begin).tolist()))
+    if len(cuts := found - {()}) > 1:
+        raise ValueError("'seq_lengths' and 'position_ids' cut the ids at different places")
+    return list(cuts.pop()) if cuts else []
+
+
+def _mask(row: dict[str, Any], name: str, length: int) -> Array:
+    if row.get(name) is None:
+        return np.ones(length, bool)
+    if not all(value in (0, 1) for value in _for_each_token(row, name, length)):
+        raise ValueError(f"{name!r} holds other values than 0 and 1")
+    return np.array(row[name], bool)
+
+
+def _for_each_token(row: dict[str, Any], name: str, length: int) -> list[Any]:
+    if not (isinstance(values := row[name], list) and len(values) == length):
+        raise ValueError(f"{name!r} is not a list of {length}, one for each token id")
+    return values
+
+
+def _integers(values: Any, problem: str) -> Array:
+    if not (isinstance(values, list) and all(type(i) is int and 0 <= i < 2**31 for i in values)):
+        raise ValueError(problem)
+    return np.array(values, np.int32)
