@@ -5,6 +5,8 @@ for each row, or for each block. transformers dequantizes only the format that c
 `weight_scale_inv`, so the others are presented as that one.
 """
 
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,6 +26,14 @@ def dequantize(config: Any) -> dict[str, Any]:
     """Changes `config`, and returns the options for `from_pretrained`."""
     config.quantization_config = {"quant_method": "fp8", "dequantize": True}
     return {"key_mapping": {r"\.weight_scale$": ".weight_scale_inv"}}
+
+
+def check_scales(name: str, model: Any, unused_keys: Iterable[str]) -> None:
+    """In a format that it does not know, transformers loads a weight and drops its scale."""
+    weights = dict(model.named_parameters())
+    for key in sorted(unused_keys):
+        if re.sub(r"_scale(_inv)?$", "", key) in weights:
+            raise CannotRun(f"transformers cannot dequantize {name}; it skips {key}")
 
 
 def check_blocks(quantization: dict[str, Any], skeleton: Any) -> None:

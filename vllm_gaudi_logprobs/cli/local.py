@@ -30,13 +30,11 @@ from .answers import Position
 from .errors import CannotRun, Unscorable, describe
 
 _CHUNK = 256
-_EAGER_BYTES = (
-    4 * offload.GIB
-)  # the most that `score` spends on eager attention where it has a choice
+_EAGER_BYTES = 4 * offload.GIB  # past this, a prompt counts as long
 
 
 class Checkpoint:
-    """Its weights are loaded at their first use: all into memory, unless that is `within`."""
+    """The first use of `model` loads all weights into memory; `within` loads them under a bound."""
 
     def __init__(self, name: str) -> None:
         transformers.utils.logging.set_verbosity_error()
@@ -107,7 +105,8 @@ class Checkpoint:
         Each forward reads all weights, so prompts of like length share one. They are padded on
         the right, which no earlier token can see.
         """
-        batches, found = _batches(prompts), {}
+        batches = _batches(prompts)
+        found: dict[tuple[int, ...], list[Position]] = {}
         with self._layer_by_layer(len(batches)):
             for batch in batches:
                 ids = torch.tensor([[*p, *[p[-1]] * (len(batch[0]) - len(p))] for p in batch])
@@ -118,8 +117,8 @@ class Checkpoint:
         return [found[tuple(prompt)] for prompt in prompts]
 
     def hidden_states(self, token_ids: Tensor) -> Any:
-        """[1, N, H]. Eager attention takes memory by the square of N, so a long prompt gets
-        transformers' fused attention, if that computes the same for this model."""
+        """[1, N, H], for the scorer. Eager attention takes memory by the square of N, so a long
+        prompt gets transformers' fused attention, if that computes the same for this model."""
         model = self.model
         if model._supports_sdpa and not getattr(self._config, "attn_logit_softcapping", None):
             is_long = self._attention_bytes(token_ids.shape[1]) > _EAGER_BYTES
@@ -182,8 +181,7 @@ class Checkpoint:
         model, loaded = self._load(self._loader, output_loading_info=True, **options)
         if missing := loaded["missing_keys"]:  # transformers fills them with random numbers
             raise CannotRun(f"{self.name} lacks {len(missing)} weight(s), such as {min(missing)}")
-        if unused := [key for key in loaded["unexpected_keys"] if "weight_scale" in key]:
-            raise CannotRun(f"transformers cannot dequantize {self.name}; it skips {min(unused)}")
+        fp8.check_scales(self.name, model, loaded["unexpected_keys"])
         return model
 
     def _needs_converting(self) -> bool:
@@ -202,6 +200,7 @@ class Checkpoint:
 
     @contextmanager
     def _layer_by_layer(self, forwards: int) -> Iterator[None]:
+        """Shows progress, and releases memory, after each layer."""
         kinds = self.model._no_split_modules or ()
         layers = [m for m in self.model.get_decoder().modules() if type(m).__name__ in kinds]
         bar = tqdm(desc="layers", total=forwards * len(layers), disable=not self._is_on_disk)

@@ -1,17 +1,12 @@
 """Whether two URLs lead to one server, which would always agree with itself."""
 
-import re
 import socket
 from urllib.parse import urlsplit
 
-from ..client import Server
+from ..client import COMPLETIONS, Server
 from ..connection import Connection
 from ..errors import CannotRun
-
-# Only the second counter is left under --disable-log-stats.
-_COUNTER = re.compile(
-    r'^(?:vllm:prompt_tokens_total\{.*|http_requests_total\{.*"/v1/completions".*)\} (\S+)', re.M
-)
+from ..metrics import samples
 
 
 def is_one_server(first: Connection, second: Connection, served: Server, prompt: list[int]) -> bool:
@@ -28,10 +23,13 @@ def is_one_server(first: Connection, second: Connection, served: Server, prompt:
 
 def _work_done(connection: Connection) -> float | None:
     try:
-        counts = _COUNTER.findall(connection.read("/metrics").decode(errors="replace"))
+        page = samples(connection.read("/metrics").decode(errors="replace"))
     except CannotRun:
         return None
-    return sum(map(float, counts)) if counts else None
+    # Only the second counter is left under --disable-log-stats.
+    wanted = {("vllm:prompt_tokens_total", None), ("http_requests_total", COMPLETIONS)}
+    counts = [it.value for it in page if (it.name, it.labels.get("handler")) in wanted]
+    return sum(counts) if counts else None
 
 
 def _is_one_address(*urls: str) -> bool:
