@@ -39,7 +39,7 @@ def test_the_cache_holds_at_most_twice_what_the_kv_cache_can_back(new_loop):
 
 LATER = {  # the engine's options, and the length of each later prompt
     "KV blocks": ({"blocks": 18, "budget": 400}, [50] * 3),
-    "seats": ({"max_num_seqs": 3, "budget": 400}, [9] * 5),
+    "seats": ({"max_num_seqs": 4, "budget": 400}, [9] * 5),
     "tokens of a step": ({"budget": 128}, [1000]),
 }
 
@@ -49,13 +49,14 @@ def test_a_request_that_waits_for_its_prefix_keeps_its_turn(new_loop, scarce):
     options, lengths = LATER[scarce]
     loop = new_loop(**options)
     loop.add("writer", PREFIX + prompt_of(5), 1)
+    loop.add("also waits", PREFIX + prompt_of(6), 1)
     loop.add("waits", PREFIX + prompt_of(100), 1)
     for number, length in enumerate(lengths):
         loop.add(f"later {number}", prompt_of(length, number), None, max_tokens=14)
     # Under async scheduling, each of the two results comes one step after it was scheduled.
     assert steps_until_done(loop, "waits") == 2 * loop._depth
     assert loop.done["waits"].num_cached_tokens == BLOCK
-    assert len(loop.run()) == 2 + len(lengths)
+    assert len(loop.run()) == 3 + len(lengths)
 
 
 def test_a_step_looks_at_no_more_waiting_requests_than_there_are_seats(new_loop):

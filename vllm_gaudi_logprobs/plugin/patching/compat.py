@@ -48,7 +48,7 @@ def drop_sampled_logprobs(output: Any) -> None:
 def append_output(batch: Any, output: Any) -> None:
     batch.outputs.append(output)
     if (packed := getattr(batch, "packed_logprobs", None)) is not None:  # from 0.36 on
-        packed.cu_num_generated_tokens.append(packed.cu_num_generated_tokens[-1])
+        packed.cu_num_generated_tokens.append(len(packed.logprobs))  # its first row; it has none
 
 
 def takes_chosen_ids(config: Any) -> bool:
