@@ -20,7 +20,15 @@ setup(
     install_requires=[],
     extras_require={
         "score": ["matplotlib", "numpy", "pyarrow>=15", "tqdm"],
-        "verify": ["accelerate", "matplotlib", "numpy", "torch", "tqdm", "transformers>=4.56"],
+        "verify": [
+            "accelerate",
+            "matplotlib",
+            "numpy",
+            "psutil",
+            "torch",
+            "tqdm",
+            "transformers>=5",
+        ],
     },
     entry_points={
         "vllm.general_plugins": ["gaudi_logprobs = vllm_gaudi_logprobs:register"],
