@@ -209,7 +209,7 @@ def test_a_routes_own_noise_is_no_other_weights(score, refusal, server, job):
         return lambda s: s - offset - 0.03 * torch.rand(len(s), 1, generator=random)
 
     server.spoil_scores = noisy(0)
-    assert score(*job) == score(*job)
+    assert score(*job) == score(*job, "--concurrency", 1)
     salts = {body.get("cache_salt") for path, body in server.requests if path == ARRAYS}
     assert len(salts) == 5  # the run itself, and each repeat, which no cache may serve
     server.spoil_scores = noisy(0.05)

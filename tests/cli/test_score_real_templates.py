@@ -83,17 +83,17 @@ def runs(tokenizer, tokens, positions):
 
 
 def check(local, encoder, row):
-    """What became of the row, and the runs of tokens that only we, or only TRL, would score."""
+    """What became of the row."""
     content, tokenizer = chat.content(row), local._loaded
     try:
         tokens = local.render(content)
     except Unscorable:
-        return "the template raises", [], []
+        return "the template raises"
     text = tokenizer.decode(tokens)
     if any(word not in text for word in re.findall(rf"(?:{THEIRS}|Answer|Argument)\d+", str(row))):
         with pytest.raises(Unscorable, match="leaves out"):
             encoder.encode(content)
-        return "refused, as the template drops a message or a call", [], []
+        return "refused, as the template drops a message or a call"
     found = encoder.encode(content)
     assert found.token_ids.tolist() == tokens
     positions = set(found.positions.tolist())
@@ -102,15 +102,15 @@ def check(local, encoder, row):
     assert scored.count("weather") >= text.count("Argument"), scored
     assert not re.search(rf"{THEIRS}|Gives the", scored), scored
     if "endgeneration" not in tokenizer.chat_template:
-        return "scored; the template has no marks", [], []
+        return "scored; the template has no marks"
     marked = marked_by_trl(local, content)
     ours, theirs = (runs(tokenizer, tokens, it) for it in (positions - marked, marked - positions))
     if not "".join(ours + theirs).strip():
-        return "scored as TRL marks it" + ", but for white space" * bool(ours or theirs), [], []
+        return "scored as TRL marks it" + ", but for white space" * bool(ours or theirs)
     if any("Thought" in run for run in ours):
-        return "scored as TRL marks it, and the reasoning that TRL leaves out", ours, theirs
+        return "scored as TRL marks it, and the reasoning that TRL leaves out"
     assert not "".join(ours).strip(), ours
-    return "scored as TRL marks it, but for tags before or after the turn", ours, theirs
+    return "scored as TRL marks it, but for tags before or after the turn"
 
 
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
@@ -118,7 +118,7 @@ def test_the_assistants_texts_are_scored_and_no_one_elses(path, counts):
     local = chat.local(tokenizer_for(path.read_text("utf-8")))
     encoder = chat.encoder(local)
     for shape in SHAPES:
-        outcome = check(local, encoder, conversation(shape))[0]
+        outcome = check(local, encoder, conversation(shape))
         counts[outcome] += 1
 
 

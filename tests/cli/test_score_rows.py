@@ -263,6 +263,7 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "cat.png"}}]
         ({"text": "ab", "prompt": "a", "completion": "b"}, "choose one with --field"),
         ({"text": "a", **FOUR, "completion_mask": [0, 0, 1, 1]}, "choose one with --field"),
         ({"messages": chat.CHAT, **FOUR, "seq_lengths": [2, 2]}, "choose one with --field"),
+        ({"text": "a", **FOUR, "attention_mask": [1, 1, 1, 0]}, "choose one with --field"),
         ({"instruction": "a", "input": "", "output": "b"}, "convert them to 'messages'"),
         ({**FOUR, "response_mask": [0, 0, 1, 1]}, "'response_mask' may say which tokens count"),
         ({**FOUR, "target_labels": [-100, 6, 7, 8]}, "rename it to 'labels'"),

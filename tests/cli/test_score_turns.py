@@ -123,6 +123,13 @@ def test_a_template_whose_generation_prompt_is_no_guide(shape, expected):
     assert scored_text(chat.tokenizer(shape), row) == expected
 
 
+@pytest.mark.parametrize("opening", ["<think>", "<reason>"])  # one token, and several
+def test_the_generation_prompts_own_tag_is_context_in_a_text_too(opening):
+    tokenizer = chat.tokenizer(f"EACH OTHER {{% endfor %}} PROMPT <go>assistant LF {opening} END")
+    row = {"messages": chat.said("a", f"{opening}b", "c", "<re>d")}
+    assert scored_text(tokenizer, row) == "b<stop><re>d<stop>"
+
+
 def test_a_template_that_prints_only_lists_of_parts():
     shape = "EACH <go>{% for part in m.content %}{{ part.text }}{% endfor %}<stop>{% endfor %}"
     tokenizer = chat.tokenizer(shape + " PROMPT <go> END")

@@ -26,6 +26,7 @@ B = TypeVar("B")
 
 # In tokens or bytes. Many long prompts at once would time out in the server's queue.
 _SIZE_FOR_A_THREAD = 4096
+_CROWD = 32  # whatever --concurrency is now, the saved run may have had this many
 _NOTHING = Encoded(np.empty(0, np.int32), np.empty(0, np.int32))
 
 
@@ -87,15 +88,20 @@ class CorpusScorer:
         for window in self._windows(tokens):
             yield Sample(*self._prompt(tokens, window), row.scores.logprobs[window.entries].copy())
 
-    def score_again(self, samples: list[Sample], together: bool = True) -> list[Array]:
+    def score_again(self, samples: list[Sample], in_a_crowd: bool) -> list[Array]:
         """The logprobs that the model gives now, with or without other prompts under way."""
 
         def work(sample: Sample) -> Array:
             return self._ask(sample.prompt, sample.rows, None)[0].logprobs
 
         self._model.forget()
-        threads = self._model.concurrency if together else 1
-        return [found for _, found in _in_order(work, samples, lambda it: len(it.prompt), threads)]
+        if not (in_a_crowd and self._model.url):
+            return [work(sample) for sample in samples]
+        # Another prompt goes ahead, so that even the first sample shares its steps.
+        ahead = samples[0].prompt[: len(samples[0].prompt) // 3 + 2][::-1]
+        crowd = [replace(samples[0], prompt=ahead, rows=np.zeros(1, int)), *samples]
+        scored = _in_order(work, crowd, lambda sample: len(sample.prompt), _CROWD)
+        return [logprobs for _, logprobs in scored][1:]
 
     def reads_as_saved(self, document: Document, row: ScoredDocument) -> bool:
         try:

@@ -65,13 +65,18 @@ class Frames:
             in_header, in_frame = in_header + 1, in_frame + 1
         last = found[in_frame - 1]
         whole = bisect_right(ends, last.end())  # so many tokens lie wholly in the matched words
-        # The header's white space follows. Its tokens may lie just beyond the frame.
+        # The rest of the header may follow beyond the frame: its white space, or the <think> with
+        # which a text begins. A token with only a part of a word is the text's.
         rest = last.string[ends[whole - 1] if whole else 0 : last.end()]
-        rest += "".join(takewhile(str.isspace, header[wanted[in_header - 1].end() :]))
-        place = frame.start + whole
-        while rest and place < len(tokens) and rest.startswith(text := self._spell(tokens[place])):
-            place, rest = place + 1, rest[len(text) :]
-        return place
+        rest += header[wanted[in_header - 1].end() :]
+        start = frame.start + whole
+        for place in range(start, len(tokens)):
+            if not (rest and rest.startswith(text := self._spell(tokens[place]))):
+                break
+            rest = rest[len(text) :]
+            if not any(word.start() < len(header) - len(rest) < word.end() for word in wanted):
+                start = place + 1
+        return start
 
     def opening(self, tokens: Sequence[int], frame: range, of_call: bool) -> int | None:
         """For a turn with no header: the first token of its call, or of its reasoning."""
@@ -127,7 +132,7 @@ class Frames:
         if (ending := question[1:]) and closing[-len(ending) :] == ending and closing != ending:
             closing = closing[: -len(ending)]
         # gpt-oss and OLMo end the last turn with a tag of its own, and the others as a question.
-        stops = closing and closing[-1:] + question[:1]
+        stops = closing[-1:] + question[:1] if closing else []
         return closing, list(takewhile(_TAG.fullmatch, stops))
 
     def _probe(self, chat: list[Message], prompted: bool = False) -> list[str]:

@@ -57,13 +57,13 @@ def check(folder: Folder, origin: Origin, corpus: Corpus, scorer: CorpusScorer) 
 
 
 def _check_weights(folder: Folder, saved: Origin, scorer: CorpusScorer) -> None:
-    few = list(islice(_samples(folder, scorer, _FEW_TOKENS), _MOST_SAMPLES))
-    if _distance(scorer.score_again(few, together=False), _logprobs(few)) <= _FP32_NOISE:
+    few = list(_samples(folder, scorer, _FEW_TOKENS))
+    if _distance(scorer.score_again(few, in_a_crowd=False), _logprobs(few)) <= _FP32_NOISE:
         return
     # A server's rounding depends on which prompts share a step, so they are sent in several ways.
     many = list(islice(_samples(folder, scorer, _MANY_TOKENS), _MOST_SAMPLES))
-    alone = scorer.score_again(many, together=False)
-    together = [scorer.score_again(many), scorer.score_again(many[::-1])[::-1]]
+    alone = scorer.score_again(many, in_a_crowd=False)
+    together = [scorer.score_again(many[::step], in_a_crowd=True)[::step] for step in (1, -1)]
     noise = max(_distance(alone, other) for other in together)
     error = _distance(alone, _logprobs(many))
     if not error <= min(_FP32_NOISE + _MARGIN * noise, _MOST_NOISE):

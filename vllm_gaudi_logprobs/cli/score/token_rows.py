@@ -38,14 +38,14 @@ def pieces(name: str, row: dict[str, Any]) -> list[TokenIds]:
 def is_masked_or_packed(row: dict[str, Any]) -> bool:
     """Whether the row says more of its `input_ids` than that they are one text."""
     first, *others = pieces("input_ids", row)
-    return bool(others) or not first.is_scored[1:].all()
+    return bool(others) or len(first.ids) < len(row["input_ids"]) or not first.is_scored[1:].all()
 
 
 def _refuse_unknown_fields(row: dict[str, Any], ids: str) -> None:
     for name, values in row.items():
         if name in (*_KNOWN, ids) or not (isinstance(values, list) and ABOUT_TOKENS.search(name)):
             continue
-        if "len" in name.lower() and len(values) > 1:
+        if re.search(r"seq_?len", name, re.I) and len(values) > 1:
             raise ValueError(f"{name!r} may mark packed documents; give 'seq_lengths' in its place")
         is_mask = "mask" in name.lower() and all(value in (0, 1) for value in values)
         if values and len(values) == len(row[ids]) and (is_mask or _UNSCORED in values):

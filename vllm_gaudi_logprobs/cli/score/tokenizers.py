@@ -1,7 +1,7 @@
 """What `score` needs of a tokenizer, and in that form a server's and a local checkpoint's."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -52,8 +52,8 @@ class ServedTokenizer:
                 return self._in_harmony(chat, prompted)
             if chat.has_thinking and _THOUGHT not in self._reasoned_answer:
                 raise Unscorable(
-                    "vLLM does not pass 'thinking' to a chat template, and this one shows no "
-                    "'reasoning'; remove the field, or give the row as 'input_ids' and 'labels'"
+                    "vLLM does not pass 'thinking' to a chat template; rename it to 'reasoning' "
+                    "if this template reads that, or give the row as 'input_ids' and 'labels'"
                 )
         return self._render(chat, prompted)
 
@@ -67,7 +67,7 @@ class ServedTokenizer:
     def _missing_ending(self) -> list[int]:
         """With --tokenizer-mode mistral, a last answer must be left open. This token closes it."""
         render, chat = self._server.render, [_QUESTION, _ANSWER]
-        with suppress(RequestFailure):
+        with _may_be_refused():
             render(chat, None, add_generation_prompt=False)
             return []
         left_open = render(chat, None, add_generation_prompt=False, continue_final_message=True)
@@ -75,7 +75,7 @@ class ServedTokenizer:
 
     @cached_property
     def _reasoned_answer(self) -> str:
-        with suppress(RequestFailure):  # the row's own rendering reports a template that raises
+        with _may_be_refused():  # the row's own rendering reports a template that raises
             chat = Conversation([_QUESTION, _ANSWER | {"reasoning": _THOUGHT}])
             return self.detokenize(self._render(chat))
         return ""
@@ -94,6 +94,16 @@ class ServedTokenizer:
         before, _, answer = self.detokenize(tokens).rpartition(_FINAL)
         analysis = f"{_CHANNEL}analysis<|message|>{last['reasoning']}<|end|>"
         return self.tokenize(before + analysis + _FINAL + answer, add_special_tokens=False)
+
+
+@contextmanager
+def _may_be_refused() -> Iterator[None]:
+    """A probe's outcome is kept for the whole run, so a passing fault must not count as one."""
+    try:
+        yield
+    except RequestFailure as error:
+        if error.status != 400:
+            raise
 
 
 class LocalTokenizer:
