@@ -79,7 +79,7 @@ def _verify_options(parser: argparse.ArgumentParser) -> None:
         "--tolerance",
         type=_positive,
         metavar="NATS",
-        help="mean error allowed in 16 consecutive tokens (default: 0.5, or 0.002 in fp32)",
+        help="mean error allowed in 16 consecutive tokens (default: 0.5; 1 for FP8; 0.002 in fp32)",
     )
     option("--require-plugin", action="store_true", help="exit 1 if the server does not use it")
     option("--plot", type=Path, metavar="FILE", help="draw the error by position")
