@@ -39,7 +39,7 @@ class Settings:
     rows: int = 512
     max_host_mb: int = 16384
     scorer: str = "auto"
-    max_entries: int = 4_194_304
+    max_entries: int = 2**25
     cache_mb: int = 1024
     max_pending_mb: int = 4096
     workarounds_off: str = ""  # names with commas between them
@@ -53,6 +53,11 @@ def lists(names: str, name: str) -> bool:
 @functools.cache
 def load() -> Settings:
     return parse(os.environ)
+
+
+def max_object_entries() -> int:
+    """The limit where vLLM makes a Python object of each entry, at 100 times the memory."""
+    return _integer(os.environ, MAX_ENTRIES, 2**22)
 
 
 def parse(environ: Mapping[str, str]) -> Settings:

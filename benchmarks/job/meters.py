@@ -1,5 +1,6 @@
 """Classes that vLLM loads by name into every server of the benchmark, stock included."""
 
+import asyncio
 import ctypes
 import gc
 import itertools
@@ -69,15 +70,33 @@ class ProcessMeter:
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
+        self._watching: asyncio.Task[None] | None = None
+        self._longest_stall = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("path")
+        if path == "/meter/stalls":  # one call starts the watch, and the next one ends it
+            return await JSONResponse(self._switch_the_watch())(scope, receive, send)
         if path not in ("/meter/start", "/meter/read"):
             return await self.app(scope, receive, send)
         if path == "/meter/start":
             _reset_peak_memory()
         reading = {"api_cpu_seconds": time.process_time(), "api_extra_bytes": _peak_memory()}
         await JSONResponse(reading)(scope, receive, send)
+
+    def _switch_the_watch(self) -> float:
+        if self._watching and self._watching.cancel():
+            self._watching = None
+        else:
+            self._longest_stall, self._watching = 0.0, asyncio.create_task(self._watch())
+        return self._longest_stall
+
+    async def _watch(self) -> None:
+        """This task is kept waiting for as long as a stream's next token would be."""
+        while True:
+            start = time.perf_counter()
+            await asyncio.sleep(0.005)
+            self._longest_stall = max(self._longest_stall, time.perf_counter() - start)
 
 
 def _reset_peak_memory() -> None:

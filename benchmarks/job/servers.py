@@ -85,6 +85,16 @@ class MeteredServer(Server):
         worker = self._ask_the_worker("read_memory_meter")["peak"] - before
         return {"api_extra_bytes": cost["api_extra_bytes"], "worker_extra_bytes": worker}
 
+    def longest_stall(self, run: Callable[[], object]) -> float:
+        """The longest that the API server's event loop is held up during `run`, in seconds."""
+        self._call("/meter/stalls")
+        run()
+        return float(self._call("/meter/stalls").json())
+
+    def live_bytes(self) -> int:
+        """The API server's memory, once it has handed its free heap back."""
+        return int(self._call("/meter/start").json()["api_extra_bytes"])
+
     def _empty_the_cache(self) -> None:
         for _ in range(50):  # the last request's blocks may be held for one more step
             answer = self._call("/reset_prefix_cache")

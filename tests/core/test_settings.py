@@ -18,7 +18,7 @@ def test_unset_and_empty_mean_the_defaults():
     assert (
         parse({})
         == parse({ROWS: "", MAX_HOST_MB: " ", SCORER: ""})
-        == Settings(512, 16384, "auto", 4194304, 1024, 4096)
+        == Settings(512, 16384, "auto", 2**25, 1024, 4096)
     )
 
 

@@ -57,7 +57,7 @@ def test_a_sound_installation(doctor):
         settings.ROWS: 256,
         settings.MAX_HOST_MB: 16384,
         settings.SCORER: "auto",
-        settings.MAX_ENTRIES: 4194304,
+        settings.MAX_ENTRIES: 2**25,
         settings.CACHE_MB: 1024,
         settings.MAX_PENDING_MB: 4096,
         settings.WORKAROUNDS_OFF: "",

@@ -22,7 +22,7 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from tests.support.arrays import ask_for, rows_of_answer
 from vllm_gaudi_logprobs import settings
-from vllm_gaudi_logprobs.plugin.server import answer
+from vllm_gaudi_logprobs.plugin.server import bodies, pacing
 from vllm_gaudi_logprobs.plugin.wire import asks, results
 from vllm_gaudi_logprobs.scoring.rows import Rows
 
@@ -63,6 +63,10 @@ class Stub:
         self.scored.append(prompt["name"])
         if prompt["name"] == "failing":
             raise ValueError("the engine says no")
+        if prompt["name"] == "aborted":
+            sample = SimpleNamespace(finish_reason="abort")
+            yield SimpleNamespace(kv_transfer_params=None, outputs=[sample])
+            return
         rows = numbered(len(prompt["prompt_token_ids"]) - 1, asks.ask_of(params, 2000))
         sent = over_the_wire({asks.KEY: results.pack(rows)})
         yield SimpleNamespace(kv_transfer_params=sent, num_cached_tokens=0)
@@ -148,12 +152,12 @@ def test_a_client_that_leaves_the_queue_lets_the_next_in(served):
 
 
 def test_a_client_that_reads_nothing_loses_its_share_and_its_answer(served, monkeypatch, logged):
-    monkeypatch.setattr(answer, "STALL_SECONDS", 1)
+    monkeypatch.setattr(pacing, "STALL_SECONDS", 1)
     idle, second = served.send("idle", 30), served.send("second", 30)
     assert second.getresponse().read().endswith(b'"}')
     with pytest.raises(http.client.IncompleteRead):
         idle.getresponse().read()
-    assert "a client read nothing of its arrays for 1 s" in logged.text
+    assert "a client read nothing of its scores for 1 s" in logged.text
 
 
 def test_a_client_that_leaves_frees_its_arrays_at_once(served):
@@ -171,6 +175,21 @@ def test_a_client_that_leaves_frees_its_arrays_at_once(served):
 def test_a_request_that_fails_gives_its_share_back(served):
     assert served.send("failing", 30).getresponse().status == 400
     wait_until(lambda: not pending())
+
+
+def test_a_request_that_the_engine_aborts_gets_503(served):
+    response = served.send("aborted", 1).getresponse()
+    assert response.status == 503 and "(abort)" in json.load(response)["error"]["message"]
+
+
+def test_a_body_that_stalls_gets_408(served, monkeypatch):
+    monkeypatch.setattr(bodies, "UPLOAD_SECONDS", 0.2)
+    client = http.client.HTTPConnection("127.0.0.1", served.port, timeout=5)
+    headers = {"Content-Type": "application/json", "Content-Length": "99"}
+    client.request("POST", PATH, b'{"prompt"', headers)
+    response = client.getresponse()
+    assert response.status == 408 and "after 9 bytes" in json.load(response)["error"]["message"]
+    assert response.will_close
 
 
 @pytest.mark.parametrize("model", [None, "adapter"])

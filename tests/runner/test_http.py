@@ -137,11 +137,10 @@ def test_a_failure_names_its_cause_on_every_route(client, server, llama, cause):
     routes = bodies([f"secret <{POISONS[cause]}> text"], [PROMPT[:9], ids], 0)
     routes["generate"][1]["token_ids"] = ids
     for name, (path, body) in routes.items():
-        answer = post(server, path, **body)
-        assert (answer.status_code, answer.json()["error"]["message"]) == (500, message), name
-        answer = post(server, path, **body, stream=True)
-        *_, error, end = [line.removeprefix("data: ") for line in answer.text.split("\n") if line]
-        assert (json.loads(error)["error"]["message"], end) == (message, "[DONE]"), name
+        for stream in (False, True):
+            answer = post(server, path, **body, stream=stream)
+            assert answer.status_code == 500, name
+            assert answer.json()["error"]["message"].startswith(message), name
     # Four of these requests list a sound prompt too. A device error also fails that one if both
     # share a tile, which depends on when each reaches the engine. Every other count is exact.
     assert 0 <= metric(server, failures) - before - 2 * len(routes) <= 4 * (cause == "device")
@@ -149,11 +148,23 @@ def test_a_failure_names_its_cause_on_every_route(client, server, llama, cause):
     assert_echoed(echo(client, llama, PROMPT[:40], max_tokens=0)[0], llama, PROMPT[:40], 0)
 
 
+def test_a_failure_names_its_request_its_prompt_and_the_first_bad_position(server):
+    """The poison reaches its own row first, and that row scores the next token."""
+    prompts = [PROMPT[:9], [*PROMPT[:300], POISON, 5, 6], PROMPT[:20]]
+    body = {"prompt_logprobs": 0, "max_tokens": 1, "request_id": "mine"}
+    message = post(server, "/v1/completions", prompt=prompts, **body).json()["error"]["message"]
+    assert message == (
+        f"{Failure.NAN.message} The first bad position is 301. That is request 'cmpl-mine-1'. "
+        "Its prompt is at index 1 of the list."
+    )
+    assert "index" not in post(server, "/v1/completions", prompt=prompts[1], **body).text
+
+
 def test_the_openai_client_raises_on_a_failure(client, llama):
     bad = [*PROMPT[:300], POISON, *PROMPT[300:]]
     with pytest.raises(openai.InternalServerError, match="NaN"):
         echo(client, llama, bad, max_tokens=0, n=2)
-    with pytest.raises(openai.APIError, match="NaN"):
+    with pytest.raises(openai.InternalServerError, match="NaN"):
         echo(client, llama, bad, stream=True, max_tokens=3)
 
 
@@ -168,7 +179,8 @@ def test_too_many_entries_get_http_400_with_nothing_computed(server, stream):
     for path, body in cases:
         answer = post(server, path, **body, stream=stream)
         assert answer.status_code == 400
-        assert settings.MAX_ENTRIES in answer.text and "/v1/prompt_logprobs" in answer.text
+        assert settings.MAX_ENTRIES in answer.text
+        assert ("/v1/prompt_logprobs" in answer.text) == (VLLM >= (0, 26))
     assert post(server, "/v1/completions", prompt=[1, 2], prompt_logprobs=-1).ok
     after = [metric(server, name) for name in ("vllm:prompt_tokens_total", refusals)]
     assert after == [before[0] + 2, before[1] + len(cases)]

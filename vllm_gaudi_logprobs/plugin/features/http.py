@@ -7,14 +7,13 @@ from ..patching.hooks import Call
 from ..patching.seams import ASYNC_LLM, COMPLETIONS_MODULE, ENGINE, INPUTS, ROUTERS_MODULE
 
 STATUS_METHOD = f"{OWN_PREFIX}status"
+CHAT = "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat"
 
 HTTP = Feature(
     "the tracking of HTTP requests",
     "the limit on entries and the metrics are off, and a failed request gets a bare HTTP 500",
     {
         COMPLETIONS_MODULE: "GenerationError",
-        ASYNC_LLM: "input_processor",
-        INPUTS: "process_inputs(request_id, prompt, params, *, supported_tasks)",
         "vllm.outputs:RequestOutput": "num_cached_tokens",
         "vllm.outputs:CompletionOutput": "token_ids",
     },
@@ -32,10 +31,19 @@ def add_the_middleware(call: Call, app: Any) -> Any:
 
 @HTTP.around(ASYNC_LLM, "generate")
 def watch(call: Call, engine: Any, prompt: Any, sampling_params: Any) -> Any:
-    """Limits and counts the scored prompts of an HTTP request, and gives a failure its status."""
+    """Counts the scored prompts of an HTTP request, and gives a failure its status."""
     from ..server.generate import generate
 
     return generate(call, engine, prompt, sampling_params)
+
+
+@HTTP.around(INPUTS, "process_inputs")
+def limit_the_entries(call: Call, processor: Any) -> Any:
+    """Refuses each prompt of an HTTP request that asks for too many entries in all."""
+    from ..server.generate import check_entries
+
+    check_entries(request := call())
+    return request
 
 
 GAUGES = Feature(

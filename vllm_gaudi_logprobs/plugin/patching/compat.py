@@ -15,6 +15,11 @@ RESUMED: Seams = (
     {"vllm.v1.core.sched.output:CachedRequestData": "resumed_req_ids"} if _LISTS_RESUMED else {}
 )
 
+_TOKEN_MODULE = "vllm.entrypoints.scale_out.token_in_token_out.serving"
+if not source_of(_TOKEN_MODULE).exists():  # before 0.26
+    _TOKEN_MODULE = "vllm.entrypoints.serve.disagg.serving"
+TOKEN_ROUTE = f"{_TOKEN_MODULE}:ServingTokens"
+
 
 def is_before(*release: int) -> bool:
     """Whether vLLM, whose numbers vllm-gaudi's releases share, may be older than this release.
@@ -77,6 +82,23 @@ def start_applies_to_prompt_logprobs() -> bool:
     from vllm.v1.engine.logprobs import LogprobsProcessor
 
     return "prompt_logprob_start" in LogprobsProcessor.from_new_request.__code__.co_names
+
+
+def echo_mask(prompt: Any) -> list[bool]:
+    """By 0.36, `echo` leaves out the special tokens that the tokenizer has added to a text."""
+    return prompt.get("prompt_echo_mask") or []
+
+
+@functools.cache
+def lists_all_for_minus_one() -> bool:
+    """Before 0.33, `top_logprobs` is empty if `logprobs` is -1."""
+    return not is_before(0, 33)
+
+
+def keep_alive_seconds(raw_request: Any) -> float | None:
+    """From 0.30 on, the operator can have a silent stream send comments, for a proxy's sake."""
+    args = getattr(raw_request.app.state, "args", None)
+    return max(getattr(args, "sse_keep_alive_interval", 0), 0) or None
 
 
 def generation_error(message: str) -> Exception:

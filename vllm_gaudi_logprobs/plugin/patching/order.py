@@ -10,7 +10,9 @@ from ..faults import Fault
 from ..features.arrays import ARRAYS
 from ..features.core import CORE
 from ..features.http import GAUGES, HTTP
+from ..features.json_answer import JSON_ANSWER
 from ..features.reuse import REUSE
+from ..features.streams import STREAMS
 
 _FAULT_FILES = """
     scheduler.drafts_stop_on_sampling_options
@@ -51,7 +53,7 @@ _FAULTS: list[Fault] = [
     importlib.import_module(f"..faults.{path}", __package__).FAULT for path in _FAULT_FILES.split()
 ]
 
-ALL = (CORE, REUSE, *_FAULTS, HTTP, GAUGES, ARRAYS)
+ALL = (CORE, REUSE, *_FAULTS, HTTP, GAUGES, ARRAYS, JSON_ANSWER, STREAMS)
 
 FAULTS = {fault.name: fault for fault in _FAULTS}
 WORKAROUNDS = {name: fault for name, fault in FAULTS.items() if fault.patches}

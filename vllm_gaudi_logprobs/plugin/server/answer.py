@@ -1,21 +1,15 @@
 """The array route's answer: JSON that is encoded bit by bit, as fast as the client reads it."""
 
-import asyncio
 import json
-from collections.abc import AsyncIterator, Generator, Iterator
 from typing import Any
 
-from fastapi.responses import StreamingResponse
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
-from starlette.types import Message, Send
 
-from ...log import report
 from ...scoring.ask import Ask
 from ...scoring.rows import Rows
 from . import npy
-
-STALL_SECONDS = 60
+from .pacing import Parts
 
 
 class PromptLogprobsResponse(BaseModel):
@@ -31,33 +25,7 @@ class PromptLogprobsResponse(BaseModel):
     entropy: str | None = Field(None, description="[R] float32, in nats, if asked for")
 
 
-class Answer(StreamingResponse):
-    def __init__(self, prompt: list[int], cached_tokens: int, ask: Ask, blocks: list[Rows]) -> None:
-        self._parts = _encode(prompt, cached_tokens, ask, blocks)
-        super().__init__(_taking_turns(self._parts), media_type="application/json")
-
-    async def stream_response(self, send: Send) -> None:
-        async def send_in_time(message: Message) -> None:
-            await asyncio.wait_for(send(message), STALL_SECONDS)
-
-        try:
-            await super().stream_response(send_in_time)
-        except asyncio.TimeoutError:  # the server closes a connection whose answer is unfinished
-            why = f"a client read nothing of its arrays for {STALL_SECONDS} s, so they are dropped."
-            report("a client stopped reading", why)
-        finally:
-            self._parts.close()  # frees the arrays now, and not at some later garbage collection
-
-
-async def _taking_turns(parts: Iterator[bytes]) -> AsyncIterator[bytes]:
-    for part in parts:
-        yield part
-        await asyncio.sleep(0)  # other requests get their turn
-
-
-def _encode(
-    prompt: list[int], cached_tokens: int, ask: Ask, blocks: list[Rows]
-) -> Generator[bytes, None, None]:
+def encode(prompt: list[int], cached_tokens: int, ask: Ask, blocks: list[Rows]) -> Parts:
     usage = {"prompt_tokens": len(prompt), "completion_tokens": 0, "total_tokens": len(prompt)}
     details = {"prompt_tokens_details": {"cached_tokens": cached_tokens}}
     head = {"prompt_token_ids": prompt, "usage": usage | details}

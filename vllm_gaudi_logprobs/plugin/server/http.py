@@ -2,14 +2,25 @@
 
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from ... import settings
+from .prefetch import Prefetched
 
 
 @dataclass
 class HttpRequest:
     prompts: int = 0  # the scored ones so far
     entries: int = 0  # over all of its prompts so far
+    max_entries: int = field(default_factory=settings.max_object_entries)
+    is_refused: bool = False
+    # One for each scored prompt, if the answer is streamed.
+    streams: list[Prefetched] = field(default_factory=list)
+
+    @property
+    def is_too_large(self) -> bool:
+        return self.entries > self.max_entries
 
 
 current: ContextVar[HttpRequest | None] = ContextVar("http_request", default=None)
@@ -24,8 +35,10 @@ class Middleware:
         if scope.get("path", "").rstrip("/").endswith("/metrics"):
             for refresh in before_scrape:
                 await refresh()
-        token = current.set(HttpRequest())
+        token = current.set(request := HttpRequest())
         try:
             await self._app(scope, receive, send)
         finally:
             current.reset(token)
+            while request.streams:
+                await request.streams.pop().close()

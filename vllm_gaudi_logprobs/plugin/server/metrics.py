@@ -14,6 +14,7 @@ from typing import Any
 from prometheus_client import Counter, Gauge
 
 from ... import __version__
+from ...log import report
 from ...scoring.failure import Failure
 from ..features.http import STATUS_METHOD
 from ..wire.reuse_state import ReuseState
@@ -34,7 +35,7 @@ class _Metrics:
             "known_fault", "1 if the model has this fault.", ["engine", "fault", "effect"]
         )
         self.pending_bytes = gauge(
-            "pending_bytes", "Array results admitted and not yet sent.", multiprocess_mode="livesum"
+            "pending_bytes", "Results admitted and not yet sent.", multiprocess_mode="livesum"
         )
         self.requests = counter("requests", "Prompts that got their scores.")
         self.rows = counter("rows", "Prompt positions that got their scores, reused ones included.")
@@ -57,8 +58,15 @@ def counting_refusals() -> Iterator[None]:
     try:
         yield
     except Refusal as refusal:
-        metrics().refusals.labels(refusal.cause).inc()
+        count_refusal(refusal)
         raise
+
+
+def count_refusal(refusal: Refusal) -> None:
+    metrics().refusals.labels(refusal.cause).inc()
+    # The message about an invalid request may quote its body, which must stay out of the log.
+    why = "Its answer says why." if refusal.cause == "invalid" else str(refusal)
+    report(f"refused ({refusal.cause})", f"a request is refused ({refusal.cause}). {why}")
 
 
 class Gauges:

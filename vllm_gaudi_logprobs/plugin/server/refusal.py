@@ -9,6 +9,8 @@ from vllm.sampling_params import SamplingParams
 
 from ..wire.asks import KNOWN_FAULT
 
+MODEL_IS_GONE = "model: it was unloaded or swapped while the request waited."
+
 
 class Refusal(VLLMValidationError, ValueError):  # type: ignore[misc]
     """From vLLM 0.30 on, only the first base gives HTTP 400, and it is no `ValueError`."""
@@ -18,14 +20,14 @@ class Refusal(VLLMValidationError, ValueError):  # type: ignore[misc]
     def __init__(self, message: str, cause: str = "invalid", request: Any = None) -> None:
         """Give the `EngineCoreRequest` if the prompt has been rendered, and may have images."""
         super().__init__(message)
-        self.cause, self._images = cause, images_of(request) if request else None
+        self.cause, self._images = cause, _images_of(request) if request else None
 
     def take_images(self) -> Any:
         images, self._images = self._images, None
         return images
 
 
-def images_of(request: Any) -> Any:
+def _images_of(request: Any) -> Any:
     """A request that brings this one's images to the engine and ends there, or else None.
 
     The front end notes an image as sent when it renders the prompt, and never sends it again.

@@ -15,19 +15,18 @@ from vllm.entrypoints.serve.utils import api_utils
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from ... import settings
 from ...log import logger
 from ...scoring.ask import Ask
 from ...scoring.failure import Failure
 from ..features import arrays
 from ..patching import compat, plan
 from ..wire import asks, results
-from . import bodies, schema
+from . import answer, bodies, schema
 from .admission import check_size
-from .answer import Answer, PromptLogprobsResponse
-from .budget import Budget
-from .metrics import counting_refusals, metrics
-from .refusal import Refusal
+from .budget import budget
+from .metrics import count_refusal, counting_refusals
+from .pacing import PacedResponse
+from .refusal import MODEL_IS_GONE, Refusal
 
 PATH = "/v1/prompt_logprobs"  # vLLM's API key guards everything under /v1
 
@@ -42,19 +41,17 @@ class ArrayRoute:
         if not plan.is_on(arrays.ARRAYS):
             logger.warning("vllm-gaudi-logprobs: %s is absent, as the plugin is off.", PATH)
             return
-        megabytes = settings.load().max_pending_mb
-        budget = Budget(megabytes * 2**20, lambda nbytes: metrics().pending_bytes.set(nbytes))
 
         async def prompt_logprobs() -> Response:
             """Scores one prompt, and returns base64 .npy arrays."""
-            return _Exchange(budget)
+            return _Exchange()
 
         # The exchange reads the body itself, as FastAPI would parse all of it, at any size.
         content = {"application/json": {"schema": schema.JSON_SCHEMA}}
         app.post(
             PATH,
             dependencies=[Depends(api_utils.validate_json_request)],
-            response_model=PromptLogprobsResponse,
+            response_model=answer.PromptLogprobsResponse,
             openapi_extra={"requestBody": {"required": True, "content": content}},
         )(prompt_logprobs)
 
@@ -80,19 +77,15 @@ class _Exchange(Response):
     enough. A response can, and one `with` block gives the share back however the request ends.
     """
 
-    def __init__(self, budget: Budget) -> None:
-        super().__init__()
-        self._budget = budget
-
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         raw_request = Request(scope, receive)
         request = await _check(raw_request)
         if isinstance(request, Response):
             return await request(scope, receive, send)
         nbytes = request.ask.nbytes(len(request.prompt["prompt_token_ids"]))
-        with self._budget.share(nbytes) as admitted:
-            answer = await _score(request, raw_request, admitted)  # None if the client has left
-            await (answer or Response())(scope, receive, send)
+        with budget().share(nbytes) as share:
+            response = await _score(request, raw_request, share.admitted)
+            await (response or Response())(scope, receive, send)  # None if the client has left
 
 
 async def _check(raw_request: Request) -> _Checked | Response:
@@ -104,7 +97,7 @@ async def _check(raw_request: Request) -> _Checked | Response:
     except ClientDisconnect:
         return Response()
     if isinstance(body, Response):
-        metrics().refusals.labels("invalid").inc()
+        count_refusal(Refusal("the body is too large, or has stalled"))
         return body
     with counting_refusals():
         request = await asyncio.to_thread(schema.parse, body)
@@ -150,7 +143,7 @@ async def _score(request: _Checked, raw_request: Request, admitted: asyncio.Even
     # Taken out, since vLLM may refer to the output for a while yet.
     if packed := (output.kv_transfer_params or {}).pop(asks.KEY, None):
         prompt, cached = request.prompt["prompt_token_ids"], output.num_cached_tokens or 0
-        return Answer(prompt, cached, ask, results.unpack(packed))
+        return PacedResponse(answer.encode(prompt, cached, ask, results.unpack(packed)))
     if (reason := output.outputs[0].finish_reason) in ("length", "stop"):
         raise compat.generation_error(Failure.NO_RESULT.message)
     # A pause, a sleep or a shutdown has aborted it. Clients retry this status.
@@ -159,7 +152,7 @@ async def _score(request: _Checked, raw_request: Request, admitted: asyncio.Even
 
 def _refuse_as_its_model_is_gone() -> None:
     with counting_refusals():
-        raise Refusal("model: it was unloaded or swapped while the request waited.")
+        raise Refusal(MODEL_IS_GONE)
 
 
 def _limits(engine: Any) -> schema.Limits:

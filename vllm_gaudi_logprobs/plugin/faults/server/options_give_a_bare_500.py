@@ -7,6 +7,7 @@ prompt logprobs beside either gets an HTTP 400 that names the option.
 import functools
 from typing import Any
 
+from ...features.http import CHAT
 from ...patching.drift import source_of
 from ...patching.hooks import Call
 from ...patching.seams import BATCH_MODULE, COMPLETIONS
@@ -35,9 +36,7 @@ def check_completion(call: Call, serving: Any, request: Any) -> Any:
     return call()
 
 
-@FAULT.around(
-    "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat", "render_chat_request"
-)
+@FAULT.around(CHAT, "render_chat_request")
 def check_chat(call: Call, serving: Any, request: Any) -> Any:
     """Refuses `logprob_token_ids` beside a chat's prompt scores."""
     if request.echo or request.prompt_logprobs is not None:

@@ -1,0 +1,92 @@
+"""The JSON answer under `vllm serve`: with two API servers and a key, and with images that wait."""
+
+import base64
+import http.client
+import io
+import json
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+import requests
+
+from tests.runner import checkpoints
+from tests.runner.served import metric
+from tests.runner.server import Server
+from tests.runner.test_errors import llava  # noqa: F401
+from tests.support.checks import assert_positions
+from tests.support.models import prompt_of
+from vllm_gaudi_logprobs import settings
+
+FLAGS = ("--enforce-eager", "--max-logprobs", "-1")
+HEADERS = {"Authorization": "Bearer a-key", "Content-Type": "application/json"}
+
+
+def send(server, path, **body):
+    """The answer stays unread."""
+    client = http.client.HTTPConnection("127.0.0.1", server.port, timeout=600)
+    client.connect()
+    client.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+    client.request("POST", path, json.dumps({"max_tokens": 1} | body), HEADERS)
+    return closing(client)
+
+
+def wait_until_pending(server, is_any):
+    deadline = time.monotonic() + 120
+    while bool(metric(server, "gaudi_logprobs_pending_bytes")) != is_any:
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@pytest.mark.also_on_the_double
+def test_two_api_servers_with_a_key(llama):
+    def ask(path):
+        answer = requests.post(server.url + path, json=body, headers=HEADERS, timeout=600)
+        assert answer.ok and ("content-length" in answer.headers) == (path == "/invocations")
+        return json.dumps(answer.json()["choices"])
+
+    prompt = prompt_of(100)
+    body = {"prompt": prompt, "echo": True, "logprobs": 20, "max_tokens": 2, "temperature": 0}
+    with Server(llama.path, *FLAGS, "--api-server-count", "2", "--api-key", "a-key") as server:
+        url = f"{server.url}/v1/completions"
+        assert requests.post(url, json=body, timeout=60).status_code == 401
+        vllms_own = ask("/invocations")  # the same handler, on a route that the plugin leaves alone
+        assert {ask("/v1/completions") for _ in range(8)} == {vllms_own}
+        with ThreadPoolExecutor(16) as pool:  # enough at once for both API servers to get some
+            for choices in pool.map(ask, ["/v1/completions"] * 32):
+                positions = json.loads(choices)[0]["prompt_logprobs"]
+                assert_positions(positions, prompt, llama.reference(prompt), 20)
+        wait_until_pending(server, False)
+
+
+def test_a_request_that_waits_harms_no_other_with_the_same_image(llava):  # noqa: F811
+    def chat(seed, **fields):
+        checkpoints.picture(seed).save(file := io.BytesIO(), "PNG")
+        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "?"}]
+        messages = [{"role": "user", "content": content}]
+        return send(server, "/v1/chat/completions", messages=messages, **fields)
+
+    def status(seed):
+        with chat(seed) as client:
+            client.sock.settimeout(60)
+            return client.getresponse().status
+
+    flags = (*FLAGS, "--chat-template-content-format", "openai")
+    with Server(llava.path, *flags, env={settings.MAX_PENDING_MB: "1"}) as server:
+        with send(server, "/v1/completions", prompt=[5] * 500, prompt_logprobs=900) as unread:
+            wait_until_pending(server, True)
+            with chat(0, prompt_logprobs=1):
+                time.sleep(2)  # it waits, and then its client leaves
+            assert status(0) == 200
+            with chat(1, prompt_logprobs=1, return_token_ids=True) as overtaken:
+                time.sleep(2)
+                assert status(1) == 200
+                assert metric(server, "gaudi_logprobs_requests_total").total() <= 1
+                unread.close()
+                answer = json.load(overtaken.getresponse())
+        prompt = answer["prompt_token_ids"]
+        reference = llava.reference(prompt, checkpoints.picture(1))
+        assert_positions(answer["prompt_logprobs"], prompt, reference, 1)
