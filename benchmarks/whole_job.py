@@ -9,6 +9,7 @@ import platform
 import shlex
 import signal
 import sys
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -98,15 +99,18 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     return report | {"ranges": ranges, "headline": headline}
 
 
-def main() -> None:
-    options = parse()
+def print_report(
+    options: argparse.Namespace,
+    measure: Callable[[argparse.Namespace], dict[str, Any]],
+    show: Callable[[dict[str, Any]], str],
+) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     os.environ.setdefault("TQDM_DISABLE", "1")
     with open(os.dup(1), "w") as output:
         os.dup2(2, 1)  # what a library or a child process prints must not spoil the JSON
         report = measure(options)
-        print(json.dumps(report, indent=2) if options.json else tables.show(report), file=output)
+        print(json.dumps(report, indent=2) if options.json else show(report), file=output)
 
 
 if __name__ == "__main__":
-    main()
+    print_report(parse(), measure, tables.show)

@@ -8,8 +8,8 @@ import re
 import resource
 import socket
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -93,19 +93,32 @@ def _idle(server: MeteredServer, clients: int, body: str, result_bytes: int, bud
     """Every client sends a request and reads nothing. All leave once the budget is full."""
     admitted = min(clients, max(1, budget // result_bytes))
     scored = _metric(server, "requests_total") + admitted
-    with ExitStack() as connections:
-        for _ in range(clients):
-            client = http.client.HTTPConnection("127.0.0.1", server.port, timeout=900)
-            connections.callback(client.close)
-            client.connect()
-            # Otherwise the kernel's buffers would take much of an answer off the server.
-            client.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-            client.request("POST", _PATH, body, _JSON)
+    with unread(server, _PATH, body, clients):
         _wait_until(lambda: _metric(server, "requests_total") >= scored)
         # This is refused at the last check before the queue, so the others have passed theirs.
         _download(server, json.dumps({"prompt": [1], "prompt_logprob_start": 1}), status=400)
         if _metric(server, "pending_bytes") != admitted * result_bytes:
             raise RuntimeError("the bytes pending are not those of a full budget")
+
+
+@contextmanager
+def unread(
+    server: MeteredServer, path: str, body: str, clients: int
+) -> Iterator[list[http.client.HTTPConnection]]:
+    """Clients that have sent this request. Once they have left, nothing may be pending."""
+    connections = [
+        http.client.HTTPConnection("127.0.0.1", server.port, timeout=900) for _ in range(clients)
+    ]
+    try:
+        for client in connections:
+            client.connect()
+            # Otherwise the kernel's buffers would take much of an answer off the server.
+            client.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            client.request("POST", path, body, _JSON)
+        yield connections
+    finally:
+        for client in connections:
+            client.close()
     _wait_until(lambda: _metric(server, "pending_bytes") == 0)
 
 

@@ -22,8 +22,8 @@ def benchmark(tmp_path_factory):
     model = Checkpoint.random(tmp_path_factory.mktemp("model"), vocab_size=len(tokenizer)).path
     tokenizer.save_pretrained(model)
 
-    def run(flags):
-        command = [sys.executable, ROOT / "benchmarks/whole_job.py", "--json", "--model", model]
+    def run(flags, script="whole_job.py"):
+        command = [sys.executable, ROOT / "benchmarks" / script, "--json", "--model", model]
         output = subprocess.run([*command, *flags.split()], stdout=subprocess.PIPE, check=True)
         print(output.stdout.decode())
         return json.loads(output.stdout)
@@ -71,3 +71,12 @@ def test_idle_clients_fill_the_budget_and_no_more(benchmark):
     report = benchmark("--only memory --clients 9 --budget-mb 16 --result-mb 2 --array-repeats 1")
     assert report["memory"]["idle clients"]["size_bytes"]["runs"] == [2**24]
     assert report["memory"]["a large result"]["size_bytes"]["median"] == pytest.approx(2**21, 0.01)
+
+
+def test_the_json_benchmark_gives_both_servers_every_request(benchmark):
+    sizes = "--tokens 60 --prompts 2 --batch 3 --clients 2 --repeats 1 --all-on-stock"
+    report = benchmark(sizes, "json_answer.py")
+    assert {name for name in report["plugin"] if "idle" not in name} == report["stock"].keys()
+    assert report["plugin"]["idle_answer_mib"]["median"] * 2**20 / (119 * 101) == pytest.approx(
+        72, 0.1
+    )
