@@ -1,8 +1,6 @@
 """The manual's table of clients: each gets the right scores, and the reuse that its row states."""
 
 import importlib.util
-import json
-import math
 import re
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -11,15 +9,17 @@ from dataclasses import asdict
 import openai
 import pytest
 import requests
+import torch
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse
 
-from tests.runner.environment import ROOT, environment
+from tests.runner.environment import environment
 from tests.runner.processes import FORK, launching, settle
 from tests.runner.server import POISON, WITH_TOKEN_ROUTE, poisonable, poisoned
 from tests.support.checks import BF16, assert_positions
 from tests.support.models import prompt_of
-from vllm_gaudi_logprobs import settings
+from vllm_gaudi_logprobs import ScoringError
+from vllm_gaudi_logprobs.scoring.failure import Failure
 
 SHARED = 256  # tokens; two KV blocks
 DIRECT = "/direct"
@@ -41,9 +41,12 @@ class DirectCalls:
 
         body, engine = await Request(scope, receive).json(), scope["app"].state.engine_client
         prompt = {"prompt_token_ids": body.pop("prompt")}
-        *_, last = [out async for out in engine.generate(prompt, SamplingParams(**body), "direct")]
-        rows = [row and {i: asdict(row[i]) for i in row} for row in last.prompt_logprobs]
-        await Response(json.dumps(rows))(scope, receive, send)  # unlike JSONResponse, it keeps NaN
+        try:
+            *_, last = [out async for out in engine.generate(prompt, SamplingParams(**body), "own")]
+            answer = [row and {i: asdict(row[i]) for i in row} for row in last.prompt_logprobs]
+        except ScoringError as error:
+            answer = {"ScoringError": str(error)}
+        await JSONResponse(answer)(scope, receive, send)
 
 
 @pytest.fixture(scope="module")
@@ -152,20 +155,50 @@ def test_the_openai_client(server, llama, prompts, options, reused):
 
 @pytest.mark.parametrize("temperature", [1.0, 2.0])
 def test_trl_gets_the_same_scores_at_any_temperature(server, llama, prompts, temperature):
+    client = pytest.importorskip("trl.generation.vllm_client").VLLMClient(server.url)
     with reusing(server, SHARED):
-        answer = server.post(prompt=prompts, temperature=temperature, prompt_logprobs=100)
-    for prompt, choice in zip(prompts, answer.json()["choices"], strict=True):
-        assert_positions(choice["prompt_logprobs"], prompt, llama.reference(prompt), 100)
+        answer = client.get_sequence_logprobs(prompts, [200, 200], temperature=temperature)
+    for number, prompt in enumerate(prompts):
+        reference = llama.reference(prompt)[199:]
+        ids, scores = (torch.tensor(answer[f][number]) for f in ("logprob_token_ids", "logprobs"))
+        assert scores.numpy() == pytest.approx(reference.topk(100).values.numpy(), abs=BF16)
+        assert scores.numpy() == pytest.approx(reference.gather(1, ids).numpy(), abs=BF16)
+        actual = [score for (score,) in answer["actual_logprobs"][number]]
+        assert actual == pytest.approx(target_scores(llama, prompt)[199:], abs=BF16)
 
 
-def test_trls_usual_batch_is_told_what_to_raise(server):
-    batch = [prompt_of(1000, number) for number in range(42)]
-    answer = server.post(prompt=batch, temperature=1.0, prompt_logprobs=100)
-    assert answer.status_code == 400 and settings.MAX_ENTRIES in answer.text
-    entries = int(re.search(r"at least (\d+) ", answer.text)[1])
-    page = (ROOT / "docs/clients.md").read_text()
-    assert f"{entries:,}" in page
-    assert entries <= int(re.search(rf"{settings.MAX_ENTRIES}=(\d+)", page)[1])
+def test_trls_usual_batch_needs_no_setting(server):
+    body = {"prompt": [prompt_of(1000)] * 42, "prompt_logprobs": 100}
+    with server.post(**body) as answer:
+        assert answer.ok and answer.content.count(b'"rank":100,') >= 42 * 999
+
+
+def test_inspect_finds_its_target(server, llama, tmp_path, monkeypatch):
+    inspect_ai = pytest.importorskip("inspect_ai")
+    from inspect_ai.dataset import Sample
+    from inspect_ai.scorer import target_perplexity
+    from inspect_ai.solver import generate
+    from transformers import AutoTokenizer
+
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    context, targets = "Which city is it? " * 15 + "It is:", ["Köln", "東京"]
+    samples = [Sample(context + target, metadata={"target_text": target}) for target in targets]
+    solver = generate(max_tokens=1, prompt_logprobs=1)
+    with reusing(server, SHARED):
+        (log,) = inspect_ai.eval(
+            inspect_ai.Task(samples, solver=solver, scorer=target_perplexity()),
+            model=f"vllm-completions/{llama.path}",
+            model_base_url=f"{server.url}/v1",
+            log_dir=str(tmp_path),
+            display="none",
+        )
+    assert log.status == "success", log.error
+    encode = AutoTokenizer.from_pretrained(llama.path).encode
+    for sample, target in zip(log.samples, targets, strict=True):
+        found, count = sample.scores["target_perplexity"].metadata, len(target.encode())
+        expected = sum(target_scores(llama, encode(context + target))[-count:])
+        assert found["num_tokens"] == count
+        assert found["sum_log_probs"] == pytest.approx(expected, abs=BF16)
 
 
 @pytest.mark.parametrize(
@@ -182,12 +215,9 @@ def test_verl(server, llama, prompts, k, seed, reused):
                 assert sum(entry["rank"] <= k for entry in row.values()) == k
 
 
-def test_in_process_a_failure_gives_nan(server):
-    rows = post(server, DIRECT, prompt=[1, POISON, 2], max_tokens=1, prompt_logprobs=0)
-    assert [math.isnan(entry["logprob"]) for row in rows[1:] for entry in row.values()] == [
-        True
-    ] * 2
-    assert "gets no prompt logprobs" in server.log
+def test_in_process_a_failure_raises(server):
+    answer = post(server, DIRECT, prompt=[1, POISON, 2], max_tokens=1, prompt_logprobs=0)
+    assert answer["ScoringError"].startswith(Failure.NAN.message)
 
 
 def test_prime_rl(server, llama, prompts):

@@ -82,11 +82,14 @@ class TestRust:
         with poisoned(llama.path, *WITH_TOKEN_ROUTE, **env, **ARRAYS) as server:
             yield server
 
+    @pytest.mark.skipif(VLLM >= (0, 26), reason="this release can echo a prompt of ids")
+    def test_verify_says_that_it_cannot_echo(self, verify):
+        code, summary, _ = verify()
+        assert code == 2 and "echo is not supported" in summary["error"]
+
+    @pytest.mark.skipif(VLLM < (0, 26), reason="this release cannot echo a prompt of ids")
     def test_verify_does_not_claim_that_the_plugin_is_off(self, verify):
         code, summary, notes = verify()
-        if VLLM < (0, 26):  # this release's Rust front end cannot echo a prompt of ids
-            assert code == 2 and "echo is not supported" in summary["error"]
-            return
         assert (code, summary["plugin"], summary["array_route"]) == (0, None, False)
         assert "Rust front end" in notes
         assert verify("--require-plugin")[0] == 2
