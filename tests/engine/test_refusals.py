@@ -1,9 +1,12 @@
 """The engine refuses a scored request that an unmended fault reaches, and no other."""
 
+import asyncio
 from unittest import mock
 
 import numpy as np
 import pytest
+from vllm import SamplingParams
+from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.outputs import LogprobsLists
 
 from tests.engine.loop import Loop
@@ -75,6 +78,18 @@ def test_an_accepted_fault_refuses_nothing_and_is_announced(new_loop):
     loop.add("reached", LONG, 1)
     assert loop.run()["reached"].outputs[0].finish_reason == "length"
     assert loop.scheduler.score_keeper.workers.accepted_faults == {"made_up": FAULT.without}
+
+
+def test_a_stream_of_inputs_is_refused_before_any_of_it_is_rendered(register, llama):
+    """vLLM would note its images as sent, in a task whose errors we do not see."""
+
+    async def inputs():
+        yield
+
+    register()
+    engine = mock.Mock(model_config=Loop(llama).runner.model_config)
+    with pytest.raises(ValueError, match="the whole prompt at once"):
+        asyncio.run(AsyncLLM.add_request(engine, "a", inputs(), SamplingParams(prompt_logprobs=1)))
 
 
 def test_an_unknown_name_stops_start_up(register):

@@ -3,12 +3,14 @@
 from unittest import mock
 
 import pytest
+from vllm.lora.request import LoRARequest
 
 from tests.engine.loop import BLOCK, Loop
 from tests.support.models import prompt_of
 from vllm_gaudi_logprobs.plugin.scheduler import reuse
 
 PREFIX = prompt_of(BLOCK + 1)
+ADAPTERS = [LoRARequest(str(number), number, f"/{number}") for number in (1, 2, 3)]
 
 
 @pytest.fixture(params=["sync", "async"])
@@ -67,3 +69,29 @@ def test_a_step_looks_at_no_more_waiting_requests_than_there_are_seats(new_loop)
         loop.step()
     assert rehash.call_count == 8 + 1  # the last finds no seat
     assert [output.num_cached_tokens for output in loop.run().values()] == [0] + [BLOCK] * 99
+
+
+def test_a_request_that_waits_keeps_its_adapters_slot(new_loop):
+    loop = new_loop(budget=400, adapters_kept=3)
+    loop.add("writer", PREFIX + prompt_of(5), 1, lora=ADAPTERS[0])
+    loop.add("waits", PREFIX + prompt_of(9), 1, lora=ADAPTERS[0])
+    for number in (1, 2):
+        loop.add(f"later {number}", prompt_of(9), None, max_tokens=30, lora=ADAPTERS[number])
+    assert steps_until_done(loop, "waits") == 2 * loop._depth
+    assert loop.done["waits"].num_cached_tokens == BLOCK and len(loop.run()) == 4
+
+
+@pytest.mark.parametrize("has_writer", [False, True])
+def test_requests_whose_adapter_has_no_slot_are_not_hashed_in_every_step(new_loop, has_writer):
+    loop = new_loop(budget=400, adapters_kept=3 if has_writer else 2)
+    if has_writer:
+        loop.add("writer", PREFIX, 1, lora=ADAPTERS[0])
+        loop.step()
+    for number in (1, 2):
+        loop.add(f"first {number}", prompt_of(9), None, max_tokens=9, lora=ADAPTERS[number])
+    for number in range(40):
+        loop.add(str(number), prompt_of(20, number), 1, lora=ADAPTERS[0])
+    with mock.patch.object(reuse, "rehash", wraps=reuse.rehash) as rehash:
+        for _ in range(5):
+            loop.step()
+    assert rehash.call_count <= (8 + 1) * has_writer and "0" not in loop.done

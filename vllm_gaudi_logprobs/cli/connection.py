@@ -148,7 +148,7 @@ def _proxies(url: str) -> dict[str, str]:
 
 def _may_pass(error: Exception) -> bool:
     if isinstance(error, HTTPError):
-        return error.code in (429, 502, 503, 504)
+        return error.code in (408, 429, 502, 503, 504)
     cut_off = ConnectionResetError | BrokenPipeError | http.client.IncompleteRead
     return isinstance(getattr(error, "reason", error), cut_off)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Any
 
 from ..patching.feature import Feature
@@ -187,10 +188,16 @@ def hand_over_images(call: Call, engine: Any) -> Any:
 
 
 @CORE.around(ASYNC_LLM, "add_request")
-async def hand_over_images_async(call: Call, engine: Any) -> Any:
+async def hand_over_images_async(
+    call: Call, engine: Any, request_id: str, prompt: Any, params: Any
+) -> Any:
     """Sends a refused request's images to the engine, whose cache must match the front end's."""
     from ..server.refusal import Refusal
+    from ..wire.asks import ask_of
 
+    # vLLM renders a stream in a task of its own, where a refusal would lose the images.
+    if isinstance(prompt, AsyncGenerator) and ask_of(params, engine.model_config.get_vocab_size()):
+        raise Refusal("prompt_logprobs needs the whole prompt at once, not a stream of inputs.")
     try:
         return await call()
     except Refusal as refusal:

@@ -86,7 +86,7 @@ def cache_late(call: Call, reuse: Reuse, request: Request) -> Any:
 @REUSE.around(SCHEDULER, "schedule")
 def note_the_step(call: Call, reuse: Reuse) -> Step:
     """Starts each step with no turn held, and notes which adapters it uses."""
-    reuse.turns.start_step()
+    reuse.start_step()
     reuse.on_step(step := call())
     return step
 

@@ -56,6 +56,8 @@ class Reuse:
         self._least_computed = 2 if scheduler.vllm_config.speculative_config else 1
         self._trusted = weakref.WeakKeyDictionary[Request, _Trusted]()
         self._writers = weakref.WeakValueDictionary[bytes, Request]()  # by the block's hash
+        self._ending = weakref.WeakSet[Request]()  # the writers that have not ended yet
+        self._writing: set[int] = set()  # their adapters
         self._cache_blocks = manager.coordinator.cache_blocks  # as it is before our patch
 
     def trusts(self, request: Request) -> bool:
@@ -66,6 +68,12 @@ class Reuse:
         if pending and _is_trusted(request):
             self._trusted[request] = _Trusted(pending)
             compat.allow_cache_hit(request, True)
+
+    def start_step(self) -> None:
+        self.turns.start_step()
+        writers = filter(self._is_ending, set(self._ending))
+        self._ending = weakref.WeakSet(filter(self._shares, writers))
+        self._writing = set(map(adapter_of, self._ending))
 
     def on_step(self, step: Step) -> None:
         if self.spaces.may_evict:
@@ -109,13 +117,15 @@ class Reuse:
             pending.accumulator.write(range(index * size, (index + 1) * size), Piece(rows))
         trusted.is_ending = end >= request.num_prompt_tokens
         if trusted.is_ending and self._shares(request):
+            self._ending.add(request)
+            self._writing.add(adapter_of(request))
             for block_hash in request.block_hashes[hit // size :]:
                 self._writers[block_hash] = request
 
     def passes_over(self, request: Request) -> bool:
         """Whether the request should wait for another that will soon leave blocks for it."""
-        trusted = self._trusted.get(request)
-        if not (trusted and self._joins(request, trusted)):
+        trusted = adapter_of(request) in self._writing and self._trusted.get(request)
+        if not (trusted and self.turns.may_look() and self._joins(request, trusted)):
             return False
         if not (self._is_ending(trusted.awaited()) or self._finds_writer(request, trusted)):
             return False
