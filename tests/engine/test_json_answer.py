@@ -158,9 +158,9 @@ def test_a_request_whose_model_is_swapped_while_it_waits_is_refused(start):
 def test_a_prompt_that_may_have_images_waits_before_it_is_rendered(start, monkeypatch, path):
     """Rendering notes an image as sent, so nothing may come between that and the engine."""
     front, rendered = start(), []
+    front.engine.model_config = copy.copy(front.engine.model_config)
+    front.engine.model_config.__class__ = TakesImages
     for serving in (front.app.state.openai_serving_chat, front.app.state.serving_tokens):
-        monkeypatch.setattr(serving, "model_config", copy.copy(serving.model_config))
-        monkeypatch.setattr(serving.model_config, "__class__", TakesImages)
         check = serving._check_model
         monkeypatch.setattr(serving, "_check_model", lambda r, f=check: rendered.append(r) or f(r))
     ask = {"prompt_logprobs": 100, "max_tokens": 1}

@@ -36,7 +36,7 @@ def byte_level(path):
 
 
 def sentence_piece(path):
-    """As Llama 2's: a mark for a space, a token for each byte, and a first token of its own."""
+    """It has a mark for a space, a token for each byte, and tokens of its own around a text."""
     pieces = ["<s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     pieces += [*"▁abdehis\"\\'京€\ufffd", "▁a", "▁▁", "he", "▁he"]
     merges = [("▁", "a"), ("▁", "▁"), ("h", "e"), ("▁", "he")]
@@ -51,7 +51,7 @@ def sentence_piece(path):
             decoders.Strip(" ", 1),
         ]
     )
-    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> <s> $A <s>", None, [("<s>", 0)])
     return _save(tokenizer, path)
 
 

@@ -168,9 +168,8 @@ def test_trl_gets_the_same_scores_at_any_temperature(server, llama, prompts, tem
 
 
 def test_trls_usual_batch_needs_no_setting(server):
-    body = {"prompt": [prompt_of(1000)] * 42, "prompt_logprobs": 100}
-    with server.post(**body) as answer:
-        assert answer.ok and answer.content.count(b'"rank":100,') >= 42 * 999
+    answer = server.post(prompt=[prompt_of(1000)] * 42, prompt_logprobs=100)
+    assert answer.ok and answer.content.count(b'"rank":100,') >= 42 * 999
 
 
 def test_inspect_finds_its_target(server, llama, tmp_path, monkeypatch):

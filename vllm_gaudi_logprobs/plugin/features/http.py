@@ -4,7 +4,7 @@ from typing import Any
 
 from ..patching.feature import OWN_PREFIX, Feature
 from ..patching.hooks import Call
-from ..patching.seams import ASYNC_LLM, COMPLETIONS_MODULE, ENGINE, INPUTS, ROUTERS_MODULE
+from ..patching.seams import ASYNC_LLM, COMPLETIONS_MODULE, ENGINE, ROUTERS_MODULE
 
 STATUS_METHOD = f"{OWN_PREFIX}status"
 CHAT = "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat"
@@ -35,15 +35,6 @@ def watch(call: Call, engine: Any, prompt: Any, sampling_params: Any) -> Any:
     from ..server.generate import generate
 
     return generate(call, engine, prompt, sampling_params)
-
-
-@HTTP.around(INPUTS, "process_inputs")
-def limit_the_entries(call: Call, processor: Any) -> Any:
-    """Refuses each prompt of an HTTP request that asks for too many entries in all."""
-    from ..server.generate import check_entries
-
-    check_entries(request := call())
-    return request
 
 
 GAUGES = Feature(

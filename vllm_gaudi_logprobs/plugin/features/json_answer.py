@@ -71,7 +71,7 @@ async def reserve_for_a_chat(call: Call, serving: Any, request: Any) -> Any:
     if k is not None and (answer := _answer()):
         answer.is_streamed = request.stream
         max_tokens = request.max_completion_tokens or dict(request).get("max_tokens")
-        await answer.reserve(serving.model_config, k, request.n or 1, max_tokens)
+        await answer.reserve(serving.engine_client, k, request.n or 1, max_tokens)
     return await call()
 
 
@@ -81,7 +81,7 @@ async def reserve_for_tokens(call: Call, serving: Any, request: Any) -> Any:
     params = request.sampling_params
     if (k := params.prompt_logprobs) is not None and (answer := _answer()):
         answer.is_streamed = request.stream
-        await answer.reserve(serving.model_config, k, params.n, params.max_tokens)
+        await answer.reserve(serving.engine_client, k, params.n, params.max_tokens)
     return await call()
 
 

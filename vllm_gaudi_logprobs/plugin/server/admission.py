@@ -4,7 +4,10 @@ from typing import Any
 
 from ... import settings
 from ...scoring.ask import Ask
+from ..features import arrays
+from ..patching import plan
 from ..wire.asks import ask_of
+from . import http
 from .refusal import Refusal
 
 
@@ -13,6 +16,7 @@ def check(processor: Any, request: Any) -> None:
     if ask := ask_of(request.sampling_params, vocab_size):
         if why := _why_invalid(processor, request, vocab_size):
             raise Refusal(why, request=request)
+        _check_entries(request)
         check_size(ask, len(request.prompt_token_ids), request.sampling_params.n, request)
 
 
@@ -29,6 +33,21 @@ def _why_invalid(processor: Any, request: Any, vocab_size: int) -> str | None:
     if max(request.sampling_params.allowed_token_ids or [0]) >= vocab_size:
         return f"allowed_token_ids must be less than {vocab_size} for this model."
     return None
+
+
+def _check_entries(request: Any) -> None:
+    """A route makes all its prompts' generators before it starts any, so the count is whole."""
+    within = http.current.get()
+    if within and within.is_too_large:
+        has_route = plan.is_on(arrays.ARRAYS) and arrays.is_asked_for()
+        instead = ", or use POST /v1/prompt_logprobs, which returns arrays" if has_route else ""
+        raise Refusal(
+            f"The request asks for {within.entries} prompt logprob entries (positions x (k + 1) x "
+            f"n, over all prompts), but {settings.MAX_ENTRIES} is {within.max_entries}. "
+            f"Ask for less{instead}.",
+            "max_entries",
+            request,
+        )
 
 
 def check_size(ask: Ask, length: int, n: int = 1, request: Any = None) -> None:

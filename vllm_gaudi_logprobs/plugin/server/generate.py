@@ -1,4 +1,4 @@
-"""Limits and counts the scored prompts of an HTTP request, and gives a failure its status.
+"""Counts the scored prompts of an HTTP request, and gives a failure its status.
 
 Every route goes through `AsyncLLM.generate`. A program that calls it directly is not counted.
 """
@@ -6,9 +6,8 @@ Every route goes through `AsyncLLM.generate`. A program that calls it directly i
 from contextlib import aclosing
 from typing import Any
 
-from ... import ScoringError, settings
-from ..features import arrays
-from ..patching import compat, plan
+from ... import ScoringError
+from ..patching import compat
 from ..patching.hooks import Call
 from ..wire import asks
 from . import http
@@ -33,21 +32,6 @@ def token_ids_of(prompt: Any) -> list[int]:
     """vLLM's routes tokenize a prompt before they call `generate`."""
     fields = prompt.get("decoder_prompt", prompt) if isinstance(prompt, dict) else {}
     return fields.get("prompt_token_ids") or []
-
-
-def check_entries(request: Any) -> None:
-    """A route makes all its prompts' generators before it starts any, so the count is whole."""
-    within = http.current.get()
-    if within and within.is_too_large:
-        has_route = plan.is_on(arrays.ARRAYS) and arrays.is_asked_for()
-        instead = ", or use POST /v1/prompt_logprobs, which returns arrays" if has_route else ""
-        raise Refusal(
-            f"The request asks for {within.entries} prompt logprob entries (positions x (k + 1) x "
-            f"n, over all prompts), but {settings.MAX_ENTRIES} is {within.max_entries}. "
-            f"Ask for less{instead}.",
-            "max_entries",
-            request,
-        )
 
 
 async def _watch(

@@ -53,16 +53,16 @@ class JsonAnswer:
     def _secret(self) -> str:
         return secrets.token_hex(16)
 
-    async def reserve(self, model: Any, k: int, n: int, max_tokens: int | None) -> None:
+    async def reserve(self, engine: Any, k: int, n: int, max_tokens: int | None) -> None:
         """Waits for a share that any prompt would fit in, if the model takes images.
 
         Rendering notes an image as sent to the engine, whose cache must then get it in the same
         order. So a prompt with images cannot wait once it is rendered and its length is known.
         """
-        if model.is_multimodal_model:
+        if (model := engine.model_config).is_multimodal_model:
             ask = Ask(max(0, real_k(k, model.get_vocab_size())))
             rows = min(max(1, n) * model.max_model_len, self._within.max_entries // (ask.k + 1))
-            await self._join(rows * ask.row_bytes, max_tokens).admitted.wait()
+            await self._wait(rows * ask.row_bytes, max_tokens, engine)
 
     def add(self, outputs: Outputs, engine: Any, prompt: Any, params: Any, name: str) -> Outputs:
         ask = asks.ask_of(params, engine.model_config.get_vocab_size())
@@ -72,20 +72,15 @@ class JsonAnswer:
         self._marked.append(_Marked(b"[]", scores.write_prompt_logprobs, scores))
         self._nbytes += params.n * ask.nbytes(length) + (not self.prompts) * _JSON_BYTES * ask.k
         self.prompts[name], self._unsent[scores] = scores, params.n
-        return self._serve(outputs, scores, engine, engine.model_config, params.max_tokens)
+        return self._serve(outputs, scores, engine, params.max_tokens)
 
     async def _serve(
-        self, outputs: Outputs, scores: PromptScores, engine: Any, model: Any, max_tokens: int
+        self, outputs: Outputs, scores: PromptScores, engine: Any, max_tokens: int
     ) -> Outputs:
         async with aclosing(outputs):
             # All prompts have been added by now, so the request is admitted whole.
             if not self._within.is_too_large:  # or it would hold up the queue only to be refused
-                share = self._share or self._join(self._nbytes, max_tokens)
-                if share.nbytes != self._nbytes:  # it was reserved
-                    budget().resize(share, self._nbytes)
-                await share.admitted.wait()
-            if engine.model_config is not model:
-                raise counted(Refusal(MODEL_IS_GONE), self._within)
+                await self._wait(self._nbytes, max_tokens, engine)
             async for output in outputs:
                 async for _ in in_turns(scores.prepare()):
                     pass
@@ -94,9 +89,16 @@ class JsonAnswer:
                     self._let_go(scores)  # a stream has a prompt's scores only as an echo
                 yield output
 
-    def _join(self, nbytes: int, max_tokens: int | None) -> Share:
-        self._share = self._held.enter_context(budget().share(nbytes, is_lasting=max_tokens != 1))
-        return self._share
+    async def _wait(self, nbytes: int, max_tokens: int | None, engine: Any) -> None:
+        """For the request's one share. If that was reserved, it only takes its real size."""
+        if self._share is None:
+            self._share = self._held.enter_context(budget().share(nbytes, max_tokens != 1))
+        elif self._share.nbytes != nbytes:
+            budget().resize(self._share, nbytes)
+        model = engine.model_config
+        await self._share.admitted.wait()
+        if engine.model_config is not model:
+            raise counted(Refusal(MODEL_IS_GONE), self._within)
 
     def _let_go(self, scores: PromptScores) -> None:
         """A stream holds nothing of its prompts' scores while it goes on to generate."""

@@ -39,7 +39,7 @@ class PromptScores:
         """`echo_as_ids` is None if the prompt is not echoed with its scores."""
         self._mark, self._echo_as_ids = mark, echo_as_ids
         self._is_echoed = np.ones(length, bool)  # by position
-        self._is_echoed[: len(echo_mask)] = echo_mask
+        self._is_echoed[: len(echo_mask)] = echo_mask[:length]
         self._unscored = 1  # the positions before the first row
         self._has_come = False
         # What vLLM's route sees in place of the scores. Its last row holds the mark.

@@ -22,14 +22,15 @@ class Texts:
         self._is_known = np.empty(0, bool)
         # These tokens end within a character. Their text is empty, unless they complete one.
         self._partial: set[int] = set()
-        corrector = LogprobsProcessor(SimpleNamespace(decode=self._decode), *[None] * 5)
+        corrector = object.__new__(LogprobsProcessor)  # its correction needs only a tokenizer
+        corrector.tokenizer = SimpleNamespace(decode=self._decode)
         self._complete = functools.lru_cache(_COMPLETIONS_KEPT)(
             lambda token, context: corrector._correct_decoded_token(token, list(context))
         )
 
     def learn(self, ids: NDArray[np.int32]) -> Iterator[None]:
         """Adds these ids to the table, a few in each step."""
-        if (more := int(ids.max()) + 1 - len(self._texts)) > 0:
+        if (more := int(ids.max(initial=-1)) + 1 - len(self._texts)) > 0:
             self._texts = np.append(self._texts, np.empty(more, object))
             self._is_known = np.append(self._is_known, np.zeros(more, bool))
         new = np.unique(ids[~self._is_known[ids]]).tolist()
