@@ -1,14 +1,7 @@
-"""docs/models.md says what the sweep's table and the table of known faults say."""
+"""docs/models.md says what the sweep's table and the faults' own files say."""
 
 from tests.runner.environment import ROOT
-from tests.runner.families import FAMILIES
-from vllm_gaudi_logprobs.plugin.patching import order
-
-FAULTS = [
-    order.FAULTS[path.stem]
-    for path in sorted(ROOT.glob("vllm*/plugin/faults/model/*.py"))
-    if path.stem in order.FAULTS
-]
+from tests.runner.families import FAMILIES, MODEL_FAULTS
 
 
 def rows_under(heading):
@@ -16,23 +9,26 @@ def rows_under(heading):
     return [line[2:-2].split(" | ") for line in section.splitlines() if line.startswith("| ")][1:]
 
 
-def verdict(family):
-    if family.fault:
-        return f"known fault `{family.fault}`"
-    return " with ".join(["right", *(f"`{name}={value}`" for name, value in family.env.items())])
-
-
 def test_the_families():
-    wanted = [[name, verdict(it), "yes" if it.reuses else "no"] for name, it in FAMILIES.items()]
-    assert sorted(row[:3] for row in rows_under("Families")) == sorted(wanted)
+    listed = [(name, *row[1:]) for row in rows_under("Families") for name in row[0].split("; ")]
+    assert sorted(name for name, *_ in listed) == sorted(FAMILIES)
+    for name, scores, reuses in listed:
+        fault = FAMILIES[name].refusal[0]
+        assert f"`{fault}`" in scores if fault else scores == "right", name
+        assert reuses == ("yes" if FAMILIES[name].reuses else "no"), name
 
 
-def test_the_known_faults():
-    wanted = [[f"`{it.name}`", "reproduced" if it.is_reproduced else "reported"] for it in FAULTS]
-    assert sorted(row[:2] for row in rows_under("Known faults")) == wanted
+def test_the_mended_faults():
+    mended = [it for it in MODEL_FAULTS.values() if it.patches]
+    wanted = [[f"`{it.name}`", "reproduced" if it.is_reproduced else "reported"] for it in mended]
+    assert sorted(row[:2] for row in rows_under("Mended faults")) == sorted(wanted)
 
 
-def test_each_known_fault_has_a_test():
-    in_the_sweep = {family.fault for family in FAMILIES.values()}
-    others = (ROOT / "tests/runner/test_known_faults.py").read_text()
-    assert [x.name for x in FAULTS if x.name not in in_the_sweep and x.name not in others] == []
+def test_a_fault_without_a_mend_is_listed_as_refused():
+    listed = {row[0] for row in rows_under("Known faults")}
+    assert listed >= {f"`{name}`" for name, it in MODEL_FAULTS.items() if not it.patches}
+
+
+def test_each_fault_has_a_test():
+    tests = (ROOT / "tests/runner/test_known_faults.py").read_text()
+    assert [name for name in MODEL_FAULTS if f'"{name}"' not in tests] == []

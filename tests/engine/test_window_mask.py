@@ -1,10 +1,11 @@
-"""What `window_too_wide_across_chunks` does to masks that only later runners build."""
+"""The window's workarounds, on masks that only later runners build and on a very long chunk."""
 
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from vllm_gaudi_logprobs.plugin.faults.model.window_size_ignored import TILE, in_masked_tiles
 from vllm_gaudi_logprobs.plugin.faults.worker.window_too_wide_across_chunks import narrow
 from vllm_gaudi_logprobs.plugin.patching.hooks import wrap
 
@@ -30,3 +31,17 @@ def test_only_a_token_beyond_the_window_is_closed(built, image):
     wrap(Masks, "_set_attn_bias_for_sliding_window", narrow)
     result = Masks()._set_attn_bias_for_sliding_window(None, 1, TOKENS, WINDOW)
     assert torch.equal(result.window_attn_bias, mask(WINDOW, image))
+
+
+def test_the_masks_of_a_long_first_chunk_do_not_grow_with_it():
+    masks = []
+
+    def forward(query, key, value, mask, *options):
+        assert options[-1] is None, "the kernel ignores window_size"
+        masks.append(mask.shape[-2:])
+        return query
+
+    kernel, x = SimpleNamespace(forward=forward), torch.empty(1, 8, 131072, 64, device="meta")
+    wrap(kernel, "forward", in_masked_tiles)
+    output = kernel.forward(x, x, x, None, 0.0, True, 1.0, "fast", True, None, "right", (4096, 0))
+    assert output.shape == x.shape and max(masks) == (TILE, 4096 + TILE)

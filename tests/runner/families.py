@@ -1,14 +1,20 @@
 """The families that the sweep runs. To add one, add a row here and a line to docs/models.md."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import transformers
 
-from tests.runner.environment import VLLM
+from tests.runner.environment import ROOT, VLLM
 from tests.runner.harness import Engine
 from tests.runner.tiny import Tiny
+from tests.support.checks import BF16
+from vllm_gaudi_logprobs.plugin.patching.order import FAULTS
+
+_FOLDER = ROOT / "vllm_gaudi_logprobs/plugin/faults/model"
+MODEL_FAULTS = {name: it for name, it in FAULTS.items() if (_FOLDER / f"{name}.py").exists()}
 
 
 @dataclass
@@ -18,31 +24,58 @@ class Family:
     without: dict  # settings or parameters, each with a value that takes one feature away
     tower: dict | None = None  # the rest of a multimodal config; only text is scored
     processor: Callable | None = None  # for a family that cannot start with its tower off
-    env: dict = field(default_factory=dict)  # what it needs in order to be right
+    env: dict = field(default_factory=dict)  # a setting that the row is about
     reuses: bool = True
-    fault: str | None = None  # the known fault that makes it wrong
-    as_computed: Callable = lambda model: model  # gives the reference that fault too
-    stops: str | None = None  # the error with which the fault stops the engine, if it does
+    mends: str = ""  # the faults that the plugin must find and mend, in the order of its list
+    refusal: tuple = (None, 0)  # a fault that remains, and the longest prompt that it reaches
+    fp8: str | None = None  # the form of its weights, if they are quantized
 
     def build(self, path):
-        return Tiny(self.model_type, self.settings, self.tower).save(path, self.processor)
+        model = Tiny(self.model_type, self.settings, self.tower)
+        return model.save_in_fp8(path, self.fp8) if self.fp8 else model.save(path, self.processor)
 
     def serve(self, model, env=None, **options):
         """With the fused attention that cards use."""
         env = {"VLLM_PROMPT_USE_FUSEDSDPA": "1", **self.env, **(env or {})}
         if self.processor:
             options |= {"limit_mm_per_prompt": {"image": 1, "video": 0}}
-            if VLLM >= (0, 28):  # the remedy for `pixels_not_normalised`
-                options.setdefault("mm_device_do_normalize", False)
         elif self.tower:
             options |= {"language_model_only": True}
-        return Engine(model, env, enable_prefix_caching=True, **options)
+        return Engine(model, env, **{"enable_prefix_caching": True} | options)
+
+    @property
+    def tolerance(self):
+        """In nats. For FP8, the reference has the rounded weights, but rounds no activations."""
+        return 1.0 if self.fp8 else BF16
+
+    @property
+    def decodes_rightly(self):
+        """Within bf16's tolerance. A decode rounds a sliding window to whole KV blocks."""
+        return self.settings.get("sliding_window") in (None, 2048) and not self.fp8
 
 
-def announced(engine):
-    """The known faults in an engine's or a server's log."""
+def _logged(pattern, engine):
     assert "the search for known faults raised" not in engine.log
-    return re.findall(r"vllm-gaudi-logprobs: known fault (\w+):", engine.log)
+    return list(dict.fromkeys(re.findall(f"vllm-gaudi-logprobs: {pattern}", engine.log)))
+
+
+def mended(engine):
+    """The faults in the model's own forward that an engine's or a server's log says are mended."""
+    return [x for x in _logged(r"mended in this model: (\w+)", engine) if x in MODEL_FAULTS]
+
+
+def refusing(engine):
+    return _logged(r"the scored requests that this reaches are refused: (\w+)", engine)
+
+
+def accepted(engine):
+    return _logged(r"known fault (\w+):", engine)
+
+
+def assert_refused(output, fault):
+    (end,) = output.outputs
+    assert end.finish_reason == "error" and not end.token_ids
+    assert "(known_fault)" in end.stop_reason and f" {fault}: " in end.stop_reason
 
 
 def qwen_processor(tokenizer):
@@ -50,33 +83,6 @@ def qwen_processor(tokenizer):
     tokenizer.add_tokens([f"<|{name}|>" for name in names], special_tokens=True)
     images = transformers.Qwen2VLImageProcessor(min_pixels=112**2, max_pixels=336**2)
     return transformers.Qwen2_5_VLProcessor(images, tokenizer, transformers.Qwen2VLVideoProcessor())
-
-
-def renormalised(model):
-    return model.changed("norm_topk_prob", True)
-
-
-def uncapped(model):
-    return model.changed("attn_logit_softcapping", None)
-
-
-def routed_by_softmax(model):
-    def route(router, inputs, outputs):
-        logits = outputs[0]
-        best = logits.topk(router.top_k)
-        return logits, best.values.softmax(-1), best.indices
-
-    return model.hooked("LagunaTopKRouter", route)
-
-
-def weighted_on_output(model):
-    def mix(layer, inputs, outputs):
-        x = inputs[0].flatten(0, -2)
-        shares, logits = layer.router(x)  # [tokens, experts]
-        each = layer.experts(x.repeat(layer.num_experts, 1)).view(-1, *x.shape)
-        return layer.shared_expert(x) + (each * shares.T[..., None]).sum(0), logits
-
-    return model.hooked("Llama4TextMoe", mix)
 
 
 def rope(kind, **values):
@@ -159,10 +165,20 @@ QWEN_TOWER = {
     "image_token_id": 999,
 }
 
+GLM_ROPE = rope("default", mrope_section=[2, 3, 3], partial_rotary_factor=0.5)
+GLM_TOWER = {
+    "vision_config": _SMALL | {"depth": 1, "num_heads": 2, "out_hidden_size": 64},
+    "image_token_id": 999,
+    "video_token_id": 998,
+}
+UNFUSED = {"VLLM_PROMPT_USE_FUSEDSDPA": "0"}
+CAPPED = GEMMA | {"attn_logit_softcapping": 2.0}
+OLMOE = NARROW | EXPERTS | UNNORMED
+
 FAMILIES = {
     "Llama 3.1": Family("llama", LLAMA3, PLAIN),
     "Mistral v0.3": Family("mistral", {"sliding_window": None}, WINDOW),
-    "Mistral v0.1": Family("mistral", WINDOW, NO_WINDOW),
+    "Mistral v0.1": Family("mistral", WINDOW, NO_WINDOW, mends="window_size_ignored"),
     "Mixtral": Family("mixtral", LOCAL_EXPERTS, TOP_1),
     "Qwen2.5": Family("qwen2", NARROW, {"q_proj.bias": 0}),
     "Qwen2.5-VL": Family(
@@ -171,13 +187,10 @@ FAMILIES = {
         {"q_proj.bias": 0},
         QWEN_TOWER,
         qwen_processor,
+        mends="pixels_not_normalised" * (VLLM >= (0, 28)),
     ),
     "Qwen2-MoE": Family(
-        "qwen2_moe",
-        NARROW | SHARED | UNNORMED,
-        TOP_1,
-        fault="experts_renormalised",
-        as_computed=renormalised,
+        "qwen2_moe", NARROW | SHARED | UNNORMED, TOP_1 | NORMED, mends="experts_renormalised"
     ),
     "Qwen3": Family("qwen3", {}, {"q_norm.weight": 1}),
     "Qwen3 with YaRN": Family("qwen3", YARN, PLAIN),
@@ -191,12 +204,13 @@ FAMILIES = {
         QWEN_TOWER,
         reuses=False,
     ),
-    "Gemma 2": Family(
+    "Gemma 2": Family("gemma2", CAPPED, {}, refusal=("attention_soft_cap_ignored", math.inf)),
+    "Gemma 2, unfused": Family(
         "gemma2",
-        GEMMA | {"attn_logit_softcapping": 2.0},
-        NO_WINDOW,
-        fault="attention_soft_cap_ignored",
-        as_computed=uncapped,
+        CAPPED,
+        NO_WINDOW | {"attn_logit_softcapping": None},
+        env=UNFUSED,
+        mends="attention_soft_cap_ignored",
     ),
     "Gemma 3": Family("gemma3", GEMMA, NO_WINDOW, TOWER),
     "Gemma 4": Family("gemma4", GEMMA4, NO_WINDOW, TOWER),
@@ -211,7 +225,7 @@ FAMILIES = {
         "gpt_oss",
         MIXED | LOCAL_EXPERTS | YARN,
         NO_WINDOW | {"sinks": -99},
-        env={"VLLM_FLATTEN_INPUT": "1"},
+        mends="attention_sinks_ignored long_chunk_stops_gpt_oss",
     ),
     "Cohere": Family("cohere", NARROW | {"logit_scale": 0.75}, {"logit_scale": 1.0}),
     "Cohere 2": Family("cohere2", NARROW | MIXED | {"logit_scale": 0.75}, NO_WINDOW),
@@ -222,30 +236,25 @@ FAMILIES = {
     "Phi-4-mini": Family(
         "phi3",
         NARROW | LONGROPE | NO_WINDOW,
-        {},
-        fault="longrope",
-        stops="Index is supposed to be a vector",
+        PLAIN,
+        mends="longrope_stops_the_engine",
+        refusal=("longrope", 256),
     ),
     "GLM-4.5": Family("glm4_moe", GROUPS | {"routed_scaling_factor": 2.5}, UNSCALED | NO_BIAS),
+    "GLM-4.5V": Family(
+        "glm4v_moe",
+        GROUPS | GLM_ROPE | {"use_qk_norm": False},
+        NO_BIAS,
+        GLM_TOWER,
+        mends="glm_experts_stop_on_batches",
+    ),
     "DeepSeek V2": Family("deepseek_v2", LATENT | UNNORMED, UNSCALED),
     "DeepSeek V3": Family(
         "deepseek_v3", LATENT | BIASED | {"n_group": 2}, UNSCALED | NO_BIAS | {"topk_group": 2}
     ),
-    "OLMoE": Family(
-        "olmoe",
-        NARROW | EXPERTS | UNNORMED,
-        TOP_1,
-        fault="experts_renormalised",
-        as_computed=renormalised,
-    ),
+    "OLMoE": Family("olmoe", OLMOE, TOP_1 | NORMED, mends="experts_renormalised"),
     "Llama 4": Family(
-        "llama4",
-        LLAMA4,
-        NO_CHUNKS,
-        TOWER,
-        reuses=False,
-        fault="expert_weight_on_output",
-        as_computed=weighted_on_output,
+        "llama4", LLAMA4, NO_CHUNKS, TOWER, reuses=False, mends="expert_weight_on_output"
     ),
     "Llama 4 without experts": Family(
         "llama4",
@@ -255,6 +264,19 @@ FAMILIES = {
         reuses=False,
     ),
     "Laguna": Family(
-        "laguna", SHARED, TOP_1, fault="expert_routing", as_computed=routed_by_softmax
+        "laguna",
+        SHARED | {"moe_routed_scaling_factor": 2.5},
+        TOP_1 | NO_BIAS | {"moe_routed_scaling_factor": 1.0},
+        mends="expert_routing" + " router_bias_not_loaded" * (VLLM >= (0, 25)),
     ),
+    "Llama 3.1, FP8 by channel": Family("llama", LLAMA3, PLAIN, fp8="channel"),
+    "Qwen2.5, FP8 by block": Family(
+        "qwen2", NARROW, {"v_proj.bias": 0}, mends="fp8_bias_taken_for_a_scale", fp8="block"
+    ),
+    **{
+        f"OLMoE, FP8 by {form}": Family(
+            "olmoe", OLMOE | TOP_1, NORMED, mends="experts_renormalised", fp8=form
+        )
+        for form in ("channel", "block")
+    },
 }

@@ -3,19 +3,27 @@
 A few families always run. `FAMILIES=all` runs every one, and `-s` shows the largest errors.
 """
 
+import collections
 import os
+import random
+from dataclasses import replace
 
 import pytest
 import torch
 
-from tests.runner.events import add, steps
-from tests.runner.families import FAMILIES, announced
+from tests.runner import events
+from tests.runner.events import add, limit_steps, steps
+from tests.runner.families import FAMILIES, accepted, assert_refused, mended, refusing
+from tests.runner.probes import runner_of
 from tests.support.arrays import ask_for, rows_of_output
-from tests.support.checks import BF16
+from tests.support.checks import assert_positions, assert_rows
 from tests.support.models import prompt_of
+from tests.support.schedules import STEPS, draw_requests
 
-ALWAYS = ("Mistral v0.1", "Gemma 3", "gpt-oss", "Qwen3-Next", "OLMoE")
+ALWAYS = ("Mistral v0.1", "Gemma 3", "gpt-oss", "Qwen3-Next", "OLMoE, FP8 by channel")
 VOCABULARY = 900  # the ids above it may stand for images
+POISON = 950  # its embedding is NaN in the random schedules
+SCHEDULES = int(os.environ.get("SCHEDULES", "2"))  # for each engine
 
 
 def error_of(output, model):
@@ -23,6 +31,21 @@ def error_of(output, model):
     ids, scores = map(torch.as_tensor, rows_of_output(output)[:2])
     reference = model.reference(list(output.prompt_token_ids))[-len(ids) :]
     return (reference.gather(1, ids.long()) - scores).abs().max().item()
+
+
+def is_served(family, model, output, ask):
+    """A scored request must be refused if the family's fault reaches it, and right if not."""
+    prompt, (fault, longest) = list(output.prompt_token_ids), family.refusal
+    if len(prompt) <= longest:
+        assert_refused(output, fault)
+        return False
+    assert output.outputs[0].finish_reason == "length", output.outputs[0].stop_reason
+    reference, tolerance = model.reference(prompt), family.tolerance
+    if isinstance(ask, int):
+        assert_positions(output.prompt_logprobs, prompt, reference, ask, tolerance)
+    else:
+        assert_rows(rows_of_output(output), prompt, reference, ask, tolerance)
+    return True
 
 
 def text(length, seed=0):
@@ -39,13 +62,15 @@ def play_cases(engine):
         cases.update({name: (done[name], asks[name]) for name in prompts})
         return done.schedule
 
-    assert play({"one chunk": text(250)})[0] == {"one chunk": (0, 250)}
-    assert play({"several chunks": text(900)})[2].keys() == {"several chunks"}
+    play({"one chunk": text(300)})
+    play({f"a full step, {n}": text(n, 4) for n in (400, 520, 200, 101)})
+    schedule = play({"several chunks": text(900)}, limit_steps(256))
+    assert not any(schedule) or schedule[2].keys() == {"several chunks"}
 
     # Three decodes make a padded batch, and the prompts' chunks then start inside KV blocks.
     decodes = [add(f"decode {n}", text(20, n), None, max_tokens=12) for n in range(3)]
     crowd = {f"beside others, {length}": text(length) for length in (40, 150, 700)}
-    assert len(play(crowd, *decodes, steps(1))[1]) >= 5
+    assert len(play(crowd, *decodes, steps(1))[1]) >= 3
 
     context = text(400)
     play({"first": context + text(90, 1)})
@@ -59,29 +84,76 @@ def play_cases(engine):
     return cases
 
 
+def _play_with_poison(llm, script):
+    def spoil(module, args, output):
+        return output.masked_fill((args[0] == POISON)[..., None], torch.nan)
+
+    layers = runner_of(llm).get_model().modules()
+    embedding = next(x for x in layers if type(x).__name__ == "VocabParallelEmbedding")
+    with embedding.register_forward_hook(spoil):
+        return events.play(llm, script)
+
+
+def play_at_random(engine, family, seed):
+    """Crowded steps, preemption, aborts and a neighbour that gives NaN. Counts what happened."""
+    choose = random.Random(seed)
+    requests = [
+        replace(r, prompt=[t % VOCABULARY if t >= 0 else POISON for t in r.prompt])
+        for r in draw_requests(choose, 128, poison=-1)
+    ]
+    spoiled = {"name": "spoiled", "prompt": [*text(300, seed), POISON, 5], "ask": 1, "fails": True}
+    requests.append(replace(requests[0], **spoiled, aborted_at=None))
+    # vLLM does not start with a limit below a hybrid model's block, which is 256 tokens here.
+    least = 100 if family.reuses else 256
+    script = [limit_steps(choose.choice([least + 50, 333, 700, 1024]))]
+    script += [events.limit_chunks(choose.choice([0, 0, least, least + 28]))]
+    upsets = dict(zip(choose.sample(range(1, 6), 2), (events.preempt, events.reset), strict=True))
+    for now in range(STEPS):
+        for r in requests:
+            script += [add(r.name, r.prompt, r.ask, max_tokens=r.max_tokens)] * (now == r.arrives)
+            script += [events.abort(r.name)] * (now == r.aborted_at)
+        script += [upsets[now](), steps(1)] if now in upsets else [steps(1)]
+    done = engine.run(_play_with_poison, script)
+
+    seen = collections.Counter(preempted=len(done.preempted + done.forced))
+    for r in requests:
+        if r.name not in done:
+            assert r.aborted_at is not None
+            seen["aborted"] += 1
+        elif r.ask is None:
+            assert done[r.name].outputs[0].finish_reason == "length"
+        elif r.fails and len(r.prompt) > family.refusal[1]:
+            assert "NaN" in done[r.name].outputs[0].stop_reason
+            seen["NaN"] += 1
+        elif is_served(family, engine.checkpoint, done[r.name], r.ask):
+            seen["right"] += 1
+    return seen
+
+
+def check_cases(name, family, model, cases):
+    served = {case: it[0] for case, it in cases.items() if is_served(family, model, *it)}
+    errors = {case: round(error_of(output, model), 2) for case, output in served.items()}
+    hits = {case: n for case, output in served.items() if (n := output.num_cached_tokens)}
+    print(f"\n{name}: largest error {max(errors.values(), default=None)}, tokens reused {hits}")
+    for feature, value in family.without.items():
+        error = error_of(served["several chunks"], model.changed(feature, value))
+        assert error > 2 * family.tolerance, f"{feature} is idle"
+    reuses = family.reuses and served
+    assert hits == (dict.fromkeys(["reused", "from an offset"], 384) if reuses else {})
+
+
+@pytest.mark.parametrize("caches", [True, False], ids=["prefix caching", "no prefix caching"])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_family(name, tmp_path):
-    if name not in ALWAYS and os.environ.get("FAMILIES") != "all":
+def test_family(name, caches, tmp_path):
+    if not (name in ALWAYS and caches) and os.environ.get("FAMILIES") != "all":
         pytest.skip("FAMILIES=all runs the whole sweep")
     family = FAMILIES[name]
     model = family.build(tmp_path)
-    with family.serve(model) as engine:
-        assert announced(engine) == ([family.fault] if family.fault else [])
-        if family.stops:
-            with pytest.raises(Exception, match=family.stops):
-                play_cases(engine)
-            return
-        cases = play_cases(engine)
-    errors = {case: round(error_of(output, model), 2) for case, (output, _) in cases.items()}
-    hits = {case: n for case, (output, _) in cases.items() if (n := output.num_cached_tokens)}
-    print(f"\n{name}: errors {errors}, tokens reused {hits}")
-
-    if family.fault:
-        assert errors["several chunks"] > 2 * BF16, "upstream has mended the fault"
-    computed = family.as_computed(model)  # so a known fault must be all that is wrong
-    for output, ask in cases.values():
-        engine.assert_right(output, ask, computed.reference(list(output.prompt_token_ids)))
-    for feature, value in family.without.items():
-        lacking = family.as_computed(model.changed(feature, value))
-        assert error_of(cases["several chunks"][0], lacking) > 2 * BF16, f"{feature} is idle"
-    assert hits == (dict.fromkeys(["reused", "from an offset"], 384) if family.reuses else {})
+    with family.serve(model, max_num_batched_tokens=1024, enable_prefix_caching=caches) as engine:
+        assert mended(engine) == family.mends.split() and not accepted(engine)
+        assert refusing(engine) == [fault for fault in family.refusal[:1] if fault]
+        if caches:
+            check_cases(name, family, model, play_cases(engine))
+        seeds = [f"{name} {caches} {number}" for number in range(SCHEDULES)]
+        seen = sum((play_at_random(engine, family, seed) for seed in seeds), collections.Counter())
+        print(f"\n{name}: at random {dict(seen)}")

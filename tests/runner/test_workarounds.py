@@ -4,13 +4,10 @@ So a case that no longer fails that way shows that upstream has fixed the fault.
 """
 
 import re
-import sys
 from functools import partial
 from importlib.metadata import version
-from types import SimpleNamespace
 
 import pytest
-import torch
 
 from tests.runner import checkpoints, probes
 from tests.runner.adapters import RANK, make_adapter
@@ -25,13 +22,11 @@ from tests.runner.events import (
     steps,
     until_decoding,
 )
-from tests.runner.families import FAMILIES
+from tests.runner.families import FAMILIES, accepted, assert_refused
 from tests.runner.harness import NGRAM, Engine
 from tests.support.checks import BF16
 from tests.support.models import Checkpoint, prompt_of
 from vllm_gaudi_logprobs import settings
-from vllm_gaudi_logprobs.plugin.faults.worker import window_on_every_layer as every_layer
-from vllm_gaudi_logprobs.plugin.patching.hooks import wrap
 from vllm_gaudi_logprobs.plugin.patching.order import WORKAROUNDS
 
 CASES = {}
@@ -40,6 +35,8 @@ FUSED_ATTENTION = {"VLLM_PROMPT_USE_FUSEDSDPA": "1"}
 SHORT = prompt_of(40)
 WRONG_SAMPLE = "a wrong token|sampled logprob is off"
 SAMPLED = {"max_tokens": 4, "logprobs": 0}
+# Without one of these, scored requests are refused unless the fault is accepted.
+REFUSING = {name for name in WORKAROUNDS if re.match("window_|merged_|decode_padding", name)}
 
 
 def case(symptom, env=None, model=None, **options):
@@ -96,6 +93,7 @@ def assert_right_with_a_window(engine):
 
 
 ALL_WINDOWS = {"model": FAMILIES["Mistral v0.1"].build, "max_num_batched_tokens": 512}
+HYBRID = {"enable_prefix_caching": True, "max_num_batched_tokens": 1024}
 BATCHED = {"VLLM_PROMPT_BS_BUCKET_MAX": "2"}
 
 
@@ -132,6 +130,39 @@ def decode_padding_in_a_live_block(engine, folder):
         assert len(done.schedule[7]) == 4
         is_same = done["long"].prompt_logprobs == alone.prompt_logprobs
         assert is_same, "decodes changed the scores"
+
+
+@case("context_lens", model=FAMILIES["Qwen3-Next"].build, **HYBRID)
+def cut_stops_a_hybrid_model(engine, folder):
+    done = engine.score(*((prompt_of(length), 1) for length in (400, 520, 200, 101)), max_tokens=1)
+    assert list(done.schedule[0]) == ["r0", "r1", "r2"]  # there was room for 56 tokens of the last
+
+
+@case("NaN", model=FAMILIES["Qwen3-Next"].build)
+def nan_outlives_its_request(engine, folder):
+    done = engine.run(probes.play_with_nan_embedding, 7, [add("bad", [7] * 9, None)])
+    assert done["bad"].finished
+    engine.score((SHORT, 1))
+
+
+def _fill_kv_cache_with_nan(llm, blocks):
+    for layer in probes.runner_of(llm).kv_caches:
+        layer[0].data.unflatten(0, (-1, 128))[blocks] = float("nan")
+
+
+@case("NaN", FUSED_ATTENTION)
+def nan_in_masked_slots__rest_of_a_block(engine, folder):
+    engine.run(_fill_kv_cache_with_nan, slice(-1))
+    done = engine.play(limit_chunks(140), add("a", prompt_of(150), 1, max_tokens=1))
+    assert done.schedule[1] == {"a": (140, 10)}
+    engine.assert_right(done["a"], 1)
+
+
+@case("NaN", FUSED_ATTENTION)
+def nan_in_masked_slots__spare_block(engine, folder):
+    engine.run(_fill_kv_cache_with_nan, -1)
+    done = engine.play(limit_chunks(128), add("a", prompt_of(1000), 1, max_tokens=1))
+    engine.assert_right(done["a"], 1)
 
 
 def assert_prompts_are_apart(engine):
@@ -390,16 +421,26 @@ def test_case(name, is_on, llama, tmp_path):
     checkpoint = model(tmp_path / "model") if model else llama
     if (name, is_on) == ("reset_with_a_token_in_flight", False) and version("vllm") >= "0.28":
         pytest.skip("vLLM 0.28 discards such a token in another way")
-    env = (env or {}) | {settings.WORKAROUNDS_OFF: "" if is_on else name.partition("__")[0]}
+    off = "" if is_on else name.partition("__")[0]
+    env = (env or {}) | {settings.WORKAROUNDS_OFF: off, settings.ACCEPT_FAULTS: off}
     with Engine(checkpoint, env, **options) as engine:
         if is_on:
             scenario(engine, tmp_path)
             return
+        assert accepted(engine) == [off] * (off in REFUSING)
         with pytest.raises(Exception) as failure:
             scenario(engine, tmp_path)
         seen = f"{failure.value!r}\n{failure.value.__cause__}"
     print(seen)
     assert re.search(symptom, seen)
+
+
+def test_a_workaround_that_is_off_refuses_the_scored_prompts_that_need_it(tmp_path):
+    fault = "window_too_wide_across_chunks"
+    env = FUSED_ATTENTION | {settings.WORKAROUNDS_OFF: fault}
+    with Engine(checkpoints.sliding_window(tmp_path), env) as engine:
+        assert_refused(engine.play(add("a", prompt_of(129), 1))["a"], fault)
+        engine.score((prompt_of(128), 1), (prompt_of(600), None), max_tokens=1)
 
 
 def test_every_workaround_in_a_worker_or_the_scheduler_has_a_case():
@@ -437,28 +478,4 @@ def test_the_window_workarounds_compile(tmp_path):
     with Engine(
         checkpoints.sliding_window(tmp_path), FUSED_ATTENTION, enforce_eager=False
     ) as engine:
-        engine.score((prompt_of(400), 1), max_tokens=1)
-
-
-@pytest.mark.parametrize(("tokens", "is_masked"), [(4096, False), (8192, True), (32768, False)])
-def test_a_long_first_chunk_gets_no_mask_that_stock_does_without(tokens, is_masked, monkeypatch):
-    first = SimpleNamespace(is_prompt=True, attn_bias=None, window_attn_bias=None)
-    first.context_lens_tensor = torch.zeros(1, dtype=torch.int32, device="meta")
-
-    class Masks:
-        sliding_window, interleaved_sliding_window = 4096, False
-
-        def process_metadata(self, metadata, *sizes):
-            return metadata
-
-    module = SimpleNamespace(custom_tuple_replace=lambda *_, **fields: SimpleNamespace(**fields))
-    monkeypatch.setitem(sys.modules, "vllm_gaudi.v1.worker.hpu_model_runner", module)
-    wrap(Masks, "process_metadata", every_layer.with_window)
-    result = Masks().process_metadata(first, 1, tokens, "meta", torch.bfloat16)
-    assert (result.window_attn_bias is not None) == is_masked
-
-
-def test_the_mask_for_a_window_on_every_layer_compiles(tmp_path):
-    family = FAMILIES["Mistral v0.1"]
-    with family.serve(family.build(tmp_path), enforce_eager=False) as engine:
         engine.score((prompt_of(400), 1), max_tokens=1)

@@ -1,9 +1,11 @@
 """Builds a tiny random model of any family, in which each feature moves the scores."""
 
 import copy
+import json
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.support.models import Checkpoint, byte_tokenizer
 
@@ -25,6 +27,35 @@ _SHAPE = {
 _ROUTING = torch.tensor([-0.8, -0.4, 0.0, 0.6])
 _ROUTERS = ("gate.weight", "router.weight", "router.proj.weight", "router.layer.weight")
 _WRITERS = ("o_proj", "out_proj", "down_proj", "output_linear")
+_FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_CHANNELS = {
+    "targets": ["Linear"],
+    "weights": _FLOAT8 | {"strategy": "channel"},
+    "input_activations": _FLOAT8 | {"strategy": "token", "dynamic": True},
+}
+# Each form's config, the name of its scale, and the rows and columns that share a scale.
+_FP8 = {
+    "channel": (
+        {
+            "quant_method": "compressed-tensors",
+            "format": "float-quantized",
+            "config_groups": {"group_0": _CHANNELS},
+            "ignore": ["lm_head", "re:.*mlp.gate$"],
+        },
+        "_scale",
+        (1, None),
+    ),
+    "block": (
+        {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [32, 32],
+            "modules_to_not_convert": [f"model.layers.{n}.mlp.gate" for n in range(2)],
+        },
+        "_scale_inv",
+        (32, 32),
+    ),
+}
 
 
 class Tiny(Checkpoint):
@@ -74,14 +105,27 @@ class Tiny(Checkpoint):
         other.model.load_state_dict(weights | filled)
         return other
 
-    def hooked(self, kind, hook):
-        """The same model, with a forward hook on each module of the class that `kind` names."""
-        other = copy.deepcopy(self)
-        other._references = {}
-        for module in other.model.modules():
-            if type(module).__name__ == kind:
-                module.register_forward_hook(hook)
-        return other
+    def save_in_fp8(self, path, form):
+        """Rounds this model's projections to FP8, and saves them as a checkpoint of that form."""
+        for name, weight in self.model.named_parameters():
+            if name.endswith("q_proj.weight"):
+                weight /= 2  # sharp attention would magnify the rounding of activations
+            if name.endswith(("_proj.weight", "_proj")):
+                weight.copy_((weight * 64).to(torch.float8_e4m3fn).float() / 64)
+        self.save(path)
+        config, suffix, (rows, columns) = _FP8[form]
+        weights = load_file(path / "model.safetensors")
+        for name in [name for name in weights if name.endswith("_proj.weight")]:
+            height, width = weights[name].shape
+            blocks = weights[name].view(height // rows, rows, -1, columns or width)
+            # Powers of two round nothing further. They differ, so that a misplaced scale shows.
+            scales = 2.0 ** -torch.randint(5, 8, (len(blocks), 1, blocks.shape[2], 1))
+            weights[name] = (blocks / scales).view(height, width).to(torch.float8_e4m3fn)
+            weights[name + suffix] = scales[:, 0, :, 0].contiguous()
+        save_file(weights, path / "model.safetensors", {"format": "pt"})
+        saved = json.loads((path / "config.json").read_text())
+        (path / "config.json").write_text(json.dumps(saved | {"quantization_config": config}))
+        return self
 
 
 def _randomise(model):

@@ -28,9 +28,18 @@ class LoadedModel:
     layers: list[Any]  # every torch module of the model
     setting: Callable[[str], Any]  # reads one of vllm-gaudi's settings
 
+    @property
+    def is_fused(self) -> bool:
+        """Whether prefills use the fused attention kernel, as they do by default."""
+        return bool(self.setting("prompt_attn_impl") == "fsdpa_impl")
+
     def having(self, attribute: str) -> list[Any]:
         """The layers in which the attribute is set."""
         return [each for each in self.layers if getattr(each, attribute, None) is not None]
+
+    def of_class(self, name: str) -> list[Any]:
+        """The layers whose class, or one of its bases, has this name."""
+        return [x for x in self.layers if name in (base.__name__ for base in type(x).__mro__)]
 
 
 @dataclass(eq=False)

@@ -15,6 +15,7 @@ from ..features.reuse import REUSE
 from ..features.streams import STREAMS
 
 _FAULT_FILES = """
+    scheduler.cut_stops_a_hybrid_model
     scheduler.drafts_stop_on_sampling_options
     scheduler.prefix_cached_but_never_written
     scheduler.prefix_read_before_its_decode
@@ -28,6 +29,8 @@ _FAULT_FILES = """
     worker.extra_tokens_after_preemption
     worker.merged_prefill_reads_past_context
     worker.merged_prompts_see_each_other
+    worker.nan_in_masked_slots
+    worker.nan_outlives_its_request
     worker.options_on_the_wrong_row
     worker.prefix_read_before_its_prefill
     worker.stale_blocks_after_a_reset
@@ -41,10 +44,16 @@ _FAULT_FILES = """
     model.expert_weight_on_output
     model.experts_renormalised
     model.far_positions
+    model.fast_softmax_on_long_prompts
+    model.fp8_bias_taken_for_a_scale
+    model.glm_experts_stop_on_batches
     model.images_masked_causally
     model.long_chunk_stops_gpt_oss
     model.longrope
+    model.longrope_stops_the_engine
     model.pixels_not_normalised
+    model.router_bias_not_loaded
+    model.window_size_ignored
     server.echo_loses_the_best_score
     server.grammar_stops_speculation
     server.options_give_a_bare_500

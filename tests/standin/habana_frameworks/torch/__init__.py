@@ -72,7 +72,7 @@ def _refusing_empty(gather):
     return call
 
 
-_module("core", mark_step=faults.mark_step)
+_module("core", mark_step=faults.mark_step, hpu_inference_set_env=_nothing)
 _module("utils")
 _module("utils.internal", is_lazy=faults.is_lazy)
 _module(

@@ -17,23 +17,28 @@ class FusedRMSNorm:
 
 
 class FusedSDPA:
-    """Attention as torch defines it, with sinks as gpt-oss defines them.
+    """Attention as torch defines it, with the faults reported of Gaudi software 1.24.1.
 
-    A causal call without a mask is plain only if it is a square and its window, if any, covers it.
-    Only a runner that lacks a workaround makes another. This assumes that the kernel then aligns
-    the first query with the first key, and that a window of w also sees w earlier tokens.
+    It ignores the window and the sinks, and its fast softmax goes wrong over many keys. A causal
+    call without a mask is plain only if it is a square. Only a runner that lacks a workaround makes
+    another; this assumes that the kernel then aligns the first query with the first key.
     """
 
-    @staticmethod
-    def apply(query, key, value, mask, dropout, is_causal, scale, *options):
-        (window, _), sinks = options[6:] or ((-1, -1), None)
+    keeps_sinks = False  # a test may model a kernel that applies them, as gpt-oss defines them
+    fast_keys = 32767  # a test may lower it
+
+    @classmethod
+    def apply(cls, query, key, value, mask, dropout, is_causal, scale, *options):
+        sinks = options[7] if options[7:] and cls.keeps_sinks else None
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
         scores = query.float() @ key.float().mT * (scale or query.shape[-1] ** -0.5)
+        if options[:1] == ("fast",) and key.shape[-2] > cls.fast_keys:
+            scores = scores.clamp(max=1)  # the real error is unknown, but it hits dominant keys
         if mask is not None:
             scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
         if is_causal:
             seen = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-            scores = scores.where(seen.triu(-window) if window >= 0 else seen, -torch.inf)
+            scores = scores.where(seen, -torch.inf)
         total = scores.logsumexp(-1, keepdim=True)
         if sinks is not None:
             total = total.logaddexp(sinks.float().view(-1, 1, 1))
@@ -97,6 +102,51 @@ def _gpt_oss_experts(hidden, table, weights, w12, w3, w12_bias, w3_bias, is_perm
         return functional.linear(inner, w3[index].float(), w3_bias[index].float())
 
     return _mix(expert, range(first, last + 1), hidden, table, weights)
+
+
+torch.library.define(
+    "hpu::mixture_of_experts.fp8_fused_weights_dynamic",
+    "(Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, Tensor[] w12,"
+    " Tensor[] w3, Tensor d_scale_hidden_states, Tensor[] d_scale_w12, Tensor[] d_scale_w3,"
+    " bool permuted_weights, str activation, int experts_min, int experts_max) -> Tensor",
+)
+
+
+@torch.library.impl("hpu::mixture_of_experts.fp8_fused_weights_dynamic", "cpu")
+def _fp8_experts(hidden, table, weights, w12, w3, scale, w12_scales, w3_scales, *options):
+    """Each token and each row of a weight has a scale. The inner activations are not rounded."""
+    w12, w3 = (
+        [w.float() * s.view(-1, 1) for w, s in zip(*pair, strict=True)]
+        for pair in ((w12, w12_scales), (w3, w3_scales))
+    )
+    hidden = (hidden.float() * scale).to(weights.dtype)
+    return mixture_of_experts(hidden, table, weights, w12, w3, *options)
+
+
+torch.library.define(
+    "hpu::cast_to_fp8_v2",
+    "(Tensor input, Tensor scale, bool stochastic_rounding, bool is_amax, ScalarType dtype)"
+    " -> (Tensor, Tensor)",
+)
+
+
+@torch.library.impl("hpu::cast_to_fp8_v2", "cpu")
+def _cast_to_fp8(x, scale, is_stochastic, is_amax, dtype):
+    return (x.float() * scale).clamp(-240, 240).to(dtype), torch.empty(0)  # Gaudi 2's range
+
+
+torch.library.define(
+    "hpu::fp8_gemm_v2",
+    "(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, ScalarType out_dtype,"
+    " Tensor A_scale_inv, Tensor B_scale_inv, Tensor? bias, bool accumulate) -> Tensor",
+)
+
+
+@torch.library.impl("hpu::fp8_gemm_v2", "cpu")
+def _fp8_gemm(a, turns_a, b, turns_b, addend, dtype, a_scale, b_scale, bias, accumulates):
+    assert not (turns_a or accumulates), "the stand-in has no other form"
+    product = a.float() @ (b.float().mT if turns_b else b.float()) * a_scale * b_scale
+    return (product if bias is None else product + bias).to(dtype)
 
 
 def _mix(expert, ids, hidden, table, weights):

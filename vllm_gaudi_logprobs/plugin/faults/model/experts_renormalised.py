@@ -1,12 +1,25 @@
 """vllm-gaudi scales the chosen experts' weights to sum to 1, whatever the model says."""
 
-from .. import PULLS, Fault
-from .experts import EXPERTS, plainly_routed
+from typing import Any
+
+from .. import PULLS, Fault, LoadedModel
+from .experts import EXPERTS, ROUTING, plainly_routed, route_as_configured, wants_a_plain_softmax
+
+
+def _rescaled(model: LoadedModel) -> list[Any]:
+    return [x for x in plainly_routed(model) if wants_a_plain_softmax(x) and not x.renormalize]
+
 
 FAULT = Fault(
     "experts_renormalised",
     "all scores are off: the experts' weights are scaled to sum to 1",
-    {EXPERTS: "custom_routing_function renormalize use_grouped_topk"},
+    ROUTING,
     upstream=f"{PULLS}1922",
-    in_model=lambda model: any(not layer.renormalize for layer in plainly_routed(model)),
+    in_model=lambda model: bool(_rescaled(model)),
 )
+
+
+@FAULT.mend(EXPERTS, "custom_routing_function")
+def route(model: LoadedModel) -> bool:
+    """Leaves the chosen experts' weights as the softmax gives them."""
+    return route_as_configured(_rescaled(model))

@@ -1,18 +1,40 @@
-"""The card's cos and sin are inaccurate for large angles."""
+"""The card's cos and sin are inaccurate for large angles, and vLLM builds the RoPE table there."""
 
+from ....hpu import hpu_execution
 from ...patching import compat
 from ...patching.seams import MODEL_CONFIG
-from .. import PULLS, Fault
+from .. import PULLS, Fault, LoadedModel
+from .longrope_stops_the_engine import CLASS as LONGROPE
+
+_ROPE = "vllm.model_executor.layers.rotary_embedding.base:RotaryEmbeddingBase"
+_ACCURATE_POSITIONS = 131072
 
 FAULT = Fault(
     "far_positions",
-    "scores past about position 131072 are off: the RoPE table is inaccurate there",
-    {MODEL_CONFIG: "max_model_len"},
+    f"scores past about position {_ACCURATE_POSITIONS} are off: the RoPE table is inaccurate there",
+    {MODEL_CONFIG: "max_model_len", _ROPE: "_compute_cos_sin_cache()"},
     is_needed=lambda: compat.is_before(0, 30),
+    releases="v0.26.0, as operators report from cards",
     upstream=f"{PULLS}1816",
     is_reproduced=False,
+    remedy="Upgrade to vllm-gaudi v0.30.0.",
     in_model=lambda model: (
-        model.config.max_model_len > 131072 and bool(model.having("cos_sin_cache"))
+        model.config.max_model_len > _ACCURATE_POSITIONS
+        and bool(model.having("cos_sin_cache") or model.of_class(LONGROPE))
     ),
-    reaches=lambda request, found: request.num_prompt_tokens > 131072,
+    reaches=lambda request, found: request.num_prompt_tokens > _ACCURATE_POSITIONS,
 )
+
+
+@FAULT.mend(_ROPE, "cos_sin_cache")
+def rebuild_on_the_host(model: LoadedModel) -> bool:
+    """Builds each long RoPE table again, on the host."""
+    import torch
+
+    for rope in model.having("cos_sin_cache"):
+        if len(table := rope.cos_sin_cache) > _ACCURATE_POSITIONS:
+            with torch.device("cpu"):
+                accurate = rope._compute_cos_sin_cache().to(table.dtype)
+            table.copy_(accurate)
+    hpu_execution(may_compile=False).settle()  # before warm-up, in which nothing is computed
+    return not model.of_class(LONGROPE)  # it builds its table in another way

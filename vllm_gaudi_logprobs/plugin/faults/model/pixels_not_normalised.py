@@ -1,20 +1,43 @@
 """From 0.28, vLLM leaves the pixels to the model, in a method that vllm-gaudi overrides."""
 
+from typing import Any
+
+from ...patching import compat
 from ...patching.drift import source_of
+from ...patching.hooks import Call, wrap
 from ...patching.seams import MODEL_CONFIG, RUNNER
-from .. import PULLS, Fault
+from .. import PULLS, Fault, LoadedModel
+
+_MODULE, _CLASS = "vllm_gaudi.models.qwen2_5_vl", "Qwen2_5_VisionTransformerStaticShape"
 
 FAULT = Fault(
     "pixels_not_normalised",
     "scores from an image on are off: its pixels are not normalised; text is right",
-    {MODEL_CONFIG: "multimodal_config", RUNNER: "supports_mm_inputs"},
+    {
+        MODEL_CONFIG: "multimodal_config",
+        RUNNER: "supports_mm_inputs",
+        f"{_MODULE}:{_CLASS}": "get_image_embeds(pixel_values)",
+    },
+    is_needed=lambda: not compat.is_before(0, 28),
+    releases="the main of August 2026",
     upstream=f"{PULLS}1852",
     remedy="Add --no-mm-device-do-normalize.",
     in_model=lambda model: (
-        model.runner.supports_mm_inputs
-        and model.model_type == "qwen2_5_vl"
+        model.model_type == "qwen2_5_vl"
+        and model.runner.supports_mm_inputs
         and vars(model.config.multimodal_config).get("mm_device_do_normalize")
-        and b"input_norm" not in source_of("vllm_gaudi.models.qwen2_5_vl").read_bytes()
+        and b"input_norm" not in source_of(_MODULE).read_bytes()
     ),
     reaches=lambda request, found: bool(request.mm_features),
 )
+
+
+@FAULT.mend(f"{_MODULE}:{_CLASS}", "get_image_embeds")
+def normalise(model: LoadedModel) -> None:
+    """Passes the pixels of an image or a video through vLLM's own normalisation."""
+    (norm,), (tower,) = model.of_class("FusedInputNorm"), model.of_class(_CLASS)
+
+    def on_normalised(call: Call, pixel_values: Any) -> Any:
+        return call(pixel_values=norm(pixel_values, pixel_values.dtype))
+
+    wrap(tower, "get_image_embeds", on_normalised)

@@ -13,6 +13,7 @@ FAULT = Fault(
     "on a hybrid model, a prompt of several chunks may get wrong numbers beside decodes",
     {RUNNER: "_PAD_BLOCK_ID _PAD_SLOT_ID attn_block_size kv_caches num_mamba_like_layers"},
     upstream=f"{PULLS}1962",
+    in_model=lambda model: model.runner.num_mamba_like_layers > 0,
 )
 
 

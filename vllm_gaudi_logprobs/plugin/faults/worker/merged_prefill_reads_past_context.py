@@ -18,6 +18,7 @@ FAULT = Fault(
         f"{RUNNER_MODULE}:BatchContents": "context_lens",
     },
     guards_reuse=merges_prefills,
+    in_model=lambda model: model.runner.use_merged_prefill,
 )
 
 

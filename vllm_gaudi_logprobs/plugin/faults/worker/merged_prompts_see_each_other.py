@@ -17,11 +17,16 @@ FAULT = Fault(
         f"{RUNNER_MODULE}:BatchContents": "context_lens",
     },
     guards_reuse=lambda model: has_window(model) and merges_prefills(model),
+    in_model=lambda model: _merges_local_attention(model.runner),
 )
+
+
+def _merges_local_attention(runner: Runner) -> bool:
+    is_local = runner.sliding_window or runner.model_has_chunked_attention
+    return bool(runner.use_merged_prefill and is_local)
 
 
 @FAULT.around(RUNNER, "_can_merge_prefill_contents")
 def keep_apart(call: Call, runner: Runner, lhs: Any) -> Any:
     """With merged prefill and local attention, gives each prompt a forward of its own."""
-    is_local = runner.sliding_window or runner.model_has_chunked_attention
-    return False if runner.use_merged_prefill and is_local and lhs.context_lens else call()
+    return False if _merges_local_attention(runner) and lhs.context_lens else call()

@@ -1,7 +1,8 @@
 """If every layer has a sliding window, the runner builds no mask for it.
 
 The layers then drop the causal mask too, and leave both to the kernel, which is not told where a
-chunk's context ends. This gives them the causal mask, narrowed to the window.
+chunk's context ends. This gives them the causal mask, narrowed to the window. A first chunk on the
+fused kernel has no mask to narrow; `window_size_ignored` serves that chunk.
 """
 
 import math
@@ -10,10 +11,6 @@ from typing import Any
 from ...patching.hooks import Call
 from ...patching.seams import ATTENTION, MASKS, RUNNER_MODULE
 from .. import PULLS, Fault, has_window
-
-# In entries. The kernel's own window may be one token wider, so a first chunk gets a mask too,
-# unless that would take much memory where stock takes none.
-_LARGEST_NEW_MASK = 8192**2
 
 FAULT = Fault(
     "window_on_every_layer",
@@ -25,18 +22,17 @@ FAULT = Fault(
     },
     upstream=f"{PULLS}1850",
     guards_reuse=has_window,
+    # It reaches every prompt, since a crowded step may cut even a short one.
+    in_model=lambda model: (
+        not model.runner.interleaved_sliding_window
+        and any(layer.sliding_window for layer in model.of_class("HPUAttentionImpl"))
+    ),
 )
 
 
 @FAULT.around(MASKS, "process_metadata")
 def with_window(
-    call: Call,
-    masks: Any,
-    attn_metadata: Any,
-    batch_size: int,
-    seq_len: int,
-    device: Any,
-    dtype: Any,
+    call: Call, masks: Any, attn_metadata: Any, batch_size: int, seq_len: int, device: Any
 ) -> Any:
     """Builds the window's mask if every layer has a window."""
     import torch
@@ -46,13 +42,8 @@ def with_window(
     if not window or masks.interleaved_sliding_window or not result.is_prompt:
         return result
     bias = result.attn_bias  # [batch, 1, tokens, padded context and then tokens]
-    if result.window_attn_bias is not None:
-        return result  # upstream has built it
-    if bias is None:  # there is no context, so the kernel can apply both by itself
-        if seq_len <= window or batch_size * seq_len**2 > _LARGEST_NEW_MASK:
-            return result
-        shape = (batch_size, 1, seq_len, seq_len)
-        bias = torch.full(shape, -math.inf, dtype=dtype, device=device).triu(1)
+    if bias is None or result.window_attn_bias is not None:  # upstream may have built it
+        return result
     if bias.shape[-1] > window:
         # Positions count from the chunk's first token. A chunk with context runs alone.
         context = bias.shape[-1] - seq_len

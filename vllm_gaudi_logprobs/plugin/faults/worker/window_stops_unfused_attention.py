@@ -14,10 +14,11 @@ FAULT = Fault(
     "window_stops_unfused_attention",
     "with a sliding window and VLLM_PROMPT_USE_FUSEDSDPA=0, a long prompt stops the engine",
     {
-        MASKS: "prefill_use_fusedsdpa",
+        MASKS: "interleaved_sliding_window prefill_use_fusedsdpa",
         "vllm_gaudi.attention.ops.hpu_paged_attn:HPUPagedAttentionMetadata": "block_list",
     },
     guards_reuse=lambda model: has_window(model) and _may_be_unfused(),
+    in_model=lambda model: bool(model.runner.interleaved_sliding_window) and not model.is_fused,
 )
 
 

@@ -14,8 +14,12 @@ from .. import Fault, has_window
 FAULT = Fault(
     "window_too_wide_across_chunks",
     "with a sliding window, a prompt of several chunks may get wrong numbers",
-    {ATTENTION: "window_attn_bias"},
+    {ATTENTION: "window_attn_bias", MASKS: "interleaved_sliding_window"},
     guards_reuse=has_window,
+    in_model=lambda model: (
+        model.runner.interleaved_sliding_window and model.config.get_sliding_window()
+    ),
+    reaches=lambda request, window: request.num_prompt_tokens > window,
 )
 
 

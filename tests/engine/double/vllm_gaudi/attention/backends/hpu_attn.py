@@ -3,3 +3,8 @@ class HPUAttentionMetadata:
     attn_bias: object
     context_lens_tensor: object
     window_attn_bias: object
+    window_block_list: object
+
+
+class HPUAttentionImpl:
+    fused_scaled_dot_product_attention = matmul_qk = sinks = sliding_window = None

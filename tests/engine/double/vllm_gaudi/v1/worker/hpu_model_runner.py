@@ -13,12 +13,15 @@ from vllm_gaudi.v1.worker.hpu_input_batch import CachedRequestState, InputBatch
 class BatchContents:
     req_ids: list
     context_lens: list
+    token_ids: tuple = ()
+    blocks: tuple = ()
 
 
 @dataclass
 class PrefillInputData:
     request_ids: list
     token_ids: list
+    attn_metadata: tuple = (SimpleNamespace(block_list=None),)  # the double has no KV cache
 
 
 def custom_tuple_replace(obj, typename, **changes):
@@ -42,6 +45,8 @@ class HPUModelRunner:
         self.input_batch = InputBatch({})
         self.input_ids_cpu, self.input_ids_hpu = torch.zeros(1), torch.zeros(1)
         self.sliding_window, self.model_has_chunked_attention = None, False
+        self.interleaved_sliding_window, self._compact_gdn_group_ids = False, set()
+        self.kv_caches, self.num_mamba_like_layers = [], 0
         self.is_driver_worker, self.supports_mm_inputs = True, False
         self.max_num_batched_tokens = vllm_config.scheduler_config.max_num_batched_tokens
         self.sampler = Sampler()
@@ -57,7 +62,9 @@ class HPUModelRunner:
 
     def initialize_kv_cache(self, kv_cache_config):
         self._PAD_BLOCK_ID = self._PAD_SLOT_ID = -1
-        self.kv_caches, self.num_mamba_like_layers = [], 0
+
+    def prepare_mamba_state_idxs(self, req_indices, block_table_offsets, target_bs):
+        raise NotImplementedError("the double has no recurrent layers")
 
     def warmup_model(self):
         pass
@@ -107,7 +114,7 @@ class HPUModelRunner:
                     groups.append(BatchContents([], []))
                 groups[-1].req_ids.append(req_id)
                 groups[-1].context_lens.append(self.requests[req_id].num_computed_tokens)
-        token_ids = [self._form_prefill_batch(group) for group in groups]
+        token_ids = [self._form_prefill_batch(group).token_ids[0] for group in groups]
         return (PrefillInputData([group.req_ids for group in groups], token_ids), None), (
             None,
             None,
@@ -124,7 +131,8 @@ class HPUModelRunner:
 
     def _form_prefill_batch(self, contents):
         self._make_attn_bias(None, None)
-        return self._lay_out(contents.req_ids, torch.tensor, -1)
+        token_ids = self._lay_out(contents.req_ids, torch.tensor, -1)
+        return PrefillInputData([contents.req_ids], [token_ids])
 
     def _make_attn_bias(self, context_groups, token_groups):
         return torch.zeros(1, 1, 1, 1)

@@ -1,0 +1,32 @@
+"""Laguna's checkpoints keep the router's bias among the experts' weights, where vLLM skips it."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ...patching import compat
+from ...patching.hooks import Call
+from .. import Fault
+from .experts import EXPERTS
+
+FAULT = Fault(
+    "router_bias_not_loaded",
+    "all scores are off: the router's bias stays 0",
+    {EXPERTS: "e_score_correction_bias"},
+    is_needed=lambda: not compat.is_before(0, 25),
+    releases="v0.26.0 to the main of August 2026",
+    in_model=lambda model: model.model_type == "laguna",
+)
+
+
+@FAULT.around(EXPERTS, "load_weights")
+def load_the_bias(call: Call, layer: Any, weights: Iterable[tuple[str, Any]]) -> Any:
+    """Copies the router's bias as the experts' weights pass."""
+
+    def passing() -> Iterator[tuple[str, Any]]:
+        for name, weight in weights:
+            bias = layer.e_score_correction_bias
+            if name == "e_score_correction_bias" and bias is not None:
+                bias.data.copy_(weight.to(bias.dtype))
+            yield name, weight
+
+    return call(weights=passing())

@@ -1,0 +1,68 @@
+"""A chunk reads KV slots that are not its own, and masks them. But a mask does not hide a NaN.
+
+An earlier request may have left one in the spare block that pads a context, or in the rest of the
+context's last block. So this pads with the chunk's own block, and clears that rest.
+"""
+
+import math
+from typing import Any
+
+from ...patching.hooks import Call
+from ...patching.seams import ATTENTION, RUNNER, RUNNER_MODULE, Runner
+from .. import Fault
+
+FAULT = Fault(
+    "nan_in_masked_slots",
+    "a prompt that gives NaN can make a later prompt of several chunks fail",
+    {
+        RUNNER: "attn_block_size kv_caches",
+        f"{RUNNER_MODULE}:BatchContents": "blocks context_lens token_ids",
+        f"{RUNNER_MODULE}:PrefillInputData": "attn_metadata",
+        ATTENTION: "window_block_list",
+        "vllm_gaudi.attention.ops.hpu_paged_attn:HPUPagedAttentionMetadata": "block_list",
+    },
+)
+
+
+@FAULT.around(RUNNER, "_form_prefill_batch")
+def read_own_slots(call: Call, runner: Runner, contents: Any) -> Any:
+    """Keeps other requests' KV slots out of a chunk's context."""
+    context, tokens = sum(contents.context_lens), sum(map(len, contents.token_ids))
+    batch, size = call(), runner.attn_block_size
+    if not context or (metadata := batch.attn_metadata[0]).block_list is None:
+        return batch
+    own = contents.blocks[0][: math.ceil(context / size)]  # a chunk with context runs alone
+    metadata.block_list = _padded_with_the_first(runner, own, metadata.block_list)
+    if metadata.window_block_list is not None and len(batch.token_ids[0]) == 1:
+        metadata.window_block_list = _padded_with_the_first(runner, own, metadata.window_block_list)
+    if tokens < (room := -context % size):  # or else the chunk fills that block
+        _clear(runner, int(own[-1]) * size + context % size, room)
+    return batch
+
+
+@FAULT.around(RUNNER, "warmup_model")
+def warm_up(call: Call, runner: Runner) -> Any:
+    """Compiles the ops that clear slots, on the block that no request gets."""
+    _clear(runner, 0, 1)
+    return call()
+
+
+def _padded_with_the_first(runner: Runner, own: list[int], padded: Any) -> Any:
+    import torch
+
+    if len(padded) <= len(own):
+        return padded
+    blocks = [*own, *[own[0]] * (len(padded) - len(own))]
+    return torch.tensor(blocks, dtype=padded.dtype).to(runner.device)
+
+
+def _clear(runner: Runner, first_slot: int, count: int) -> None:
+    import torch
+
+    size = runner.attn_block_size  # the index has this length whatever the count
+    slots = (first_slot + torch.arange(size).clamp(max=count - 1)).to(runner.device)
+    # An attention layer has keys [slots, ...], values or None, and the scales of both.
+    caches = [part for it in runner.kv_caches if len(it) == 4 for part in it[:2]]
+    with torch.inference_mode():
+        for cache in (cache for cache in caches if cache is not None):
+            cache.index_copy_(0, slots, cache.new_zeros(size, *cache.shape[1:]))
