@@ -1,5 +1,6 @@
 """The array route's bounds, behind uvicorn on loopback. A stub stands for the engine."""
 
+import asyncio
 import copy
 import http.client
 import json
@@ -190,6 +191,34 @@ def test_a_body_that_stalls_gets_408(served, monkeypatch):
     response = client.getresponse()
     assert response.status == 408 and "after 9 bytes" in json.load(response)["error"]["message"]
     assert response.will_close
+
+
+def read_body(pause):
+    """The body has 100 chunks, with this pause before each."""
+
+    async def stream():
+        for number in range(100):
+            await pause(number)
+            yield b"x"
+
+    return asyncio.run(bodies.read(SimpleNamespace(headers={}, stream=stream), MIB))
+
+
+def test_a_body_that_trickles_gets_408_too(monkeypatch):
+    monkeypatch.setattr(bodies, "UPLOAD_SECONDS", 0.3)
+    assert read_body(lambda number: asyncio.sleep(0.02)).status_code == 408
+
+
+def test_a_body_is_not_blamed_for_a_busy_server(monkeypatch):
+    async def pause(number):
+        time.sleep(0.5 * (number == 1))
+        for _ in range(
+            3
+        ):  # the chunk has come, but the event loop needs a few rounds to pass it on
+            await asyncio.sleep(0)
+
+    monkeypatch.setattr(bodies, "UPLOAD_SECONDS", 0.3)
+    assert read_body(pause) == b"x" * 100
 
 
 @pytest.mark.parametrize("model", [None, "adapter"])

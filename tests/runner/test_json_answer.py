@@ -13,13 +13,14 @@ import pytest
 import requests
 
 from tests.runner import checkpoints
-from tests.runner.served import metric
+from tests.runner.served import counts, metric
 from tests.runner.server import Server
 from tests.runner.test_errors import llava  # noqa: F401
 from tests.support.checks import assert_positions
 from tests.support.models import prompt_of
 from vllm_gaudi_logprobs import settings
 
+CHAT = "/v1/chat/completions"
 FLAGS = ("--enforce-eager", "--max-logprobs", "-1")
 HEADERS = {"Authorization": "Bearer a-key", "Content-Type": "application/json"}
 
@@ -61,32 +62,48 @@ def test_two_api_servers_with_a_key(llama):
         wait_until_pending(server, False)
 
 
-def test_a_request_that_waits_harms_no_other_with_the_same_image(llava):  # noqa: F811
-    def chat(seed, **fields):
-        checkpoints.picture(seed).save(file := io.BytesIO(), "PNG")
-        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-        content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "?"}]
-        messages = [{"role": "user", "content": content}]
-        return send(server, "/v1/chat/completions", messages=messages, **fields)
-
-    def status(seed):
-        with chat(seed) as client:
-            client.sock.settimeout(60)
-            return client.getresponse().status
-
+@pytest.fixture(scope="module")
+def server(llava):  # noqa: F811
+    limits = {settings.MAX_PENDING_MB: "1", settings.MAX_ENTRIES: "500000"}
     flags = (*FLAGS, "--chat-template-content-format", "openai")
-    with Server(llava.path, *flags, env={settings.MAX_PENDING_MB: "1"}) as server:
-        with send(server, "/v1/completions", prompt=[5] * 500, prompt_logprobs=900) as unread:
-            wait_until_pending(server, True)
-            with chat(0, prompt_logprobs=1):
-                time.sleep(2)  # it waits, and then its client leaves
-            assert status(0) == 200
-            with chat(1, prompt_logprobs=1, return_token_ids=True) as overtaken:
-                time.sleep(2)
-                assert status(1) == 200
-                assert metric(server, "gaudi_logprobs_requests_total").total() <= 1
-                unread.close()
-                answer = json.load(overtaken.getresponse())
-        prompt = answer["prompt_token_ids"]
-        reference = llava.reference(prompt, checkpoints.picture(1))
-        assert_positions(answer["prompt_logprobs"], prompt, reference, 1)
+    with Server(llava.path, *flags, env=limits) as server:
+        yield server
+
+
+def messages(seed):
+    checkpoints.picture(seed).save(file := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "?"}]
+    return [{"role": "user", "content": content}]
+
+
+def status(server, path=CHAT, **body):
+    with send(server, path, **body) as client:
+        client.sock.settimeout(60)
+        return client.getresponse().status
+
+
+def test_a_refused_batch_of_chats_leaves_all_its_images_usable(server):
+    batch = [messages(seed) for seed in range(10, 15)]
+    assert status(server, f"{CHAT}/batch", messages=batch, prompt_logprobs=900) == 400
+    assert [status(server, messages=one) for one in batch] == [200] * 5
+    assert status(server, f"{CHAT}/batch", messages=batch, prompt_logprobs=1) == 200
+
+
+def test_a_request_that_waits_harms_no_other_with_the_same_image(server, llava):  # noqa: F811
+    before = counts(server)["requests"]
+    with send(server, "/v1/completions", prompt=[5] * 500, prompt_logprobs=900) as unread:
+        wait_until_pending(server, True)
+        with send(server, CHAT, messages=messages(0), prompt_logprobs=1):
+            time.sleep(2)  # it waits, and then its client leaves
+        assert status(server, messages=messages(0)) == 200
+        ask = {"prompt_logprobs": 1, "return_token_ids": True}
+        with send(server, CHAT, messages=messages(1), **ask) as overtaken:
+            time.sleep(2)
+            assert status(server, messages=messages(1)) == 200
+            assert counts(server)["requests"] <= before + 1
+            unread.close()
+            answer = json.load(overtaken.getresponse())
+    prompt = answer["prompt_token_ids"]
+    reference = llava.reference(prompt, checkpoints.picture(1))
+    assert_positions(answer["prompt_logprobs"], prompt, reference, 1)

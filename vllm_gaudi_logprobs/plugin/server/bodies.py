@@ -49,16 +49,30 @@ class TooLarge(JSONResponse):
 
 
 async def read(request: Request, limit: int) -> bytearray | JSONResponse:
-    body, chunks, started = bytearray(), request.stream(), time.monotonic()
+    body, chunks, waited = bytearray(), request.stream(), 0.0
     if int(request.headers.get("content-length", 0)) > limit:
         return TooLarge(limit, chunks)
     while len(body) <= limit:  # a chunked body states no length
-        left = started + UPLOAD_SECONDS + len(body) / _SLOWEST_UPLOAD - time.monotonic()
+        left = UPLOAD_SECONDS + len(body) / _SLOWEST_UPLOAD - waited
+        reading = asyncio.ensure_future(anext(chunks, None))
         try:
-            body += await asyncio.wait_for(anext(chunks), min(left, UPLOAD_SECONDS))
-        except StopAsyncIteration:
-            return body
-        except asyncio.TimeoutError:
+            waited += await _wait_for(reading, min(left, UPLOAD_SECONDS))
+        finally:
+            has_stalled = reading.cancel()
+        if has_stalled:
             message = f"the body: it stalled after {len(body)} bytes. Send it again."
             return error(408, message, {"Connection": "close"})
+        if (chunk := reading.result()) is None:
+            return body
+        body += chunk
     return TooLarge(limit, chunks)
+
+
+async def _wait_for(reading: asyncio.Future[Any], seconds: float) -> float:
+    """Returns the time waited. While the event loop is held up, the client's clock stands still."""
+    waited, tick = 0.0, UPLOAD_SECONDS / 30
+    while waited < seconds and not reading.done():
+        start = time.monotonic()
+        await asyncio.wait([reading], timeout=tick)
+        waited += min(time.monotonic() - start, tick)
+    return waited
