@@ -10,6 +10,7 @@ import pytest
 
 from tests.cli import chat
 from vllm_gaudi_logprobs.cli.errors import Unscorable
+from vllm_gaudi_logprobs.cli.score import turns
 
 if not (TRL := importlib.util.find_spec("trl")):
     pytest.skip("TRL is not installed", allow_module_level=True)
@@ -39,7 +40,7 @@ def conversation(shape):
         if letter.islower():
             message["reasoning"] = f"Thought{i}."
         if letter in "CcWwD":
-            unanswered = [f"call{i}000{n}" for n in range(1 + (letter == "D"))]
+            unanswered = [f"call{i:02}00{n}" for n in range(1 + (letter == "D"))]
             message["tool_calls"] = [
                 {
                     "id": id_,
@@ -120,6 +121,21 @@ def test_the_assistants_texts_are_scored_and_no_one_elses(path, counts):
     for shape in SHAPES:
         outcome = check(local, encoder, conversation(shape))
         counts[outcome] += 1
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_many_texts_are_located_together_as_they_are_one_by_one(path, monkeypatch):
+    encoder = chat.encoder(chat.local(tokenizer_for(path.read_text("utf-8"))))
+
+    def outcome(shape, few):
+        monkeypatch.setattr(turns, "_FEW", few)
+        try:
+            return encoder.encode(chat.content(conversation(shape))).positions.tolist()
+        except Unscorable as error:
+            return str(error)
+
+    for shape in ("SUaUaUaUaUaUa", "UCTAUwTaUwTaUcTcTcTcTa"):
+        assert outcome(shape, 1) == outcome(shape, 99)
 
 
 @pytest.fixture(scope="module")

@@ -75,6 +75,51 @@ def test_any_texts(family, exchanges):
     assert encode(chat.tokenizer(family), row) == chat.expected(row, family)
 
 
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(
+    st.sampled_from(chat.FAMILIES),
+    st.lists(st.tuples(TEXTS, TEXTS, TEXTS), min_size=1, max_size=4),
+    st.booleans(),
+)
+def test_long_conversations_that_repeat_or_quote_themselves(family, exchanges, quotes):
+    texts = [t for q, r, a in exchanges for t in (q, f"<think>{r}</think>{a}" if r else a)]
+    texts = (texts * 8)[:16]
+    if quotes:
+        texts[1] = chat.tokenizer(family).apply_chat_template(chat.said(*texts), tokenize=False)
+        texts[1] = f"<think>a</think>b{texts[1].replace('think>', '')}c"
+    row = {"messages": chat.said(*texts)}
+    assert encode(chat.tokenizer(family), row) == chat.expected(row, family)
+
+
+def _trace(steps):
+    messages = chat.said("Go.")
+    for step in range(steps):
+        messages += [
+            chat._call("time", zone=step) | {"reasoning_content": f"Step {step} is next."},
+            {"role": "tool", "content": f"It is minute {step} now."},
+        ]
+    return {"messages": [*messages, chat.AGENT[-1]], "tools": chat.TOOLS}
+
+
+@pytest.mark.parametrize("family", ["chatml", "qwen3", "gemma4"])
+def test_a_long_trace_takes_few_renderings(family):
+    local, renderings, row = chat.local(chat.tokenizer(family)), [], _trace(50)
+    render = local.render
+    local.render = lambda *given: renderings.append(given) or render(*given)
+    found = chat.encoder(local).encode(chat.content(row))
+    assert (found.token_ids.tolist(), found.positions.tolist()) == chat.expected(row, family)
+    assert sum(len(given[0].messages) > 100 for given in renderings) < 20
+
+
+@pytest.mark.parametrize("dropped", ["== 12", "in (4, 8, 12, 16)", "< 99"])
+def test_a_question_that_is_dropped_among_many_is_named(dropped):
+    shape = f"EACH {{% if m.role != 'user' or not loop.index0 {dropped} %}} OTHER NEXT "
+    row = {"messages": chat.said(*(f"Text number {i}." for i in range(32)))}
+    first = {"== 12": 13, "< 99": 1}.get(dropped, 5)
+    with pytest.raises(Unscorable, match=f"leaves out message {first},"):
+        encode(chat.tokenizer(shape + "PROMPT <go>assistant LF END"), row)
+
+
 @settings(derandomize=True, deadline=None)
 @given(TEXTS, TEXTS)
 def test_a_completion_begins_with_the_token_that_reaches_into_it(prompt, completion):

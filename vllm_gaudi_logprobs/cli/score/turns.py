@@ -1,17 +1,18 @@
 """Locates the assistant's turns among a conversation's tokens.
 
 A server gives only tokens, few templates mark the turns, and many render a part of a conversation
-differently from the whole. So only the whole is rendered, once more for each of its texts, with
-that text changed. The tokens that change show where the text lies, and that the template shows it
-at all. The template's own tokens between two texts are then divided by `frames`.
+differently from the whole. So only the whole is rendered, and then again with its texts changed.
+The tokens that change show where a text lies, and that the template shows it at all. The
+template's own tokens between two texts are then divided by `frames`.
 """
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -23,6 +24,10 @@ from .outcomes import Array
 from .tokenizers import Tokenizer
 
 _IN_TAGS = re.compile(r"(<(\w+)>)(.*)(</\2>)", re.S)
+_FEW = 4  # so many texts are changed one at a time
+
+# A message's place, and two versions of it, in which other digits stand for one of its texts.
+_Change = tuple[int, Message, Message]
 
 
 @dataclass(frozen=True, order=True)
@@ -68,21 +73,57 @@ class ChatTemplate:
 
     def _texts(self, chat: Conversation, tokens: list[int]) -> Iterator[_Text]:
         """Fails if the template leaves out a message or a call. It may leave out reasoning."""
+        alike: dict[tuple[str, str, bool, int], list[_Change]] = defaultdict(list)
         for index, message in enumerate(chat.messages):
-            for kind, changed in _changes(message):
-                messages = [*chat.messages[:index], changed, *chat.messages[index + 1 :]]
-                other = self._tokenizer.render(replace(chat, messages=messages))
-                if other != tokens:
-                    begin = common_prefix(tokens, other)
-                    end = len(tokens) - common_prefix(tokens[begin:][::-1], other[begin:][::-1])
-                    yield _Text(begin, end, index, kind)
-                elif kind == "call":
-                    raise Unscorable(f"the chat template leaves out a call of message {index + 1}")
-                elif kind == "content" and "tool_calls" not in message:
-                    raise Unscorable(
-                        f"the chat template leaves out message {index + 1}, "
-                        f"whose role is {message['role']!r}"
-                    )
+            versions = zip(_changes(message, 0), _changes(message, 1), strict=True)
+            for (kind, place, one), (*_, other) in versions:
+                key = kind, message["role"], "tool_calls" in message, place
+                alike[key].append((index, one, other))
+        left_out = []
+        for (kind, role, has_calls, _), changes in alike.items():
+            # Every second text stays as it is, so that no two changed texts are neighbours.
+            for half in (changes[::2], changes[1::2]):
+                for index, found in self._locate(chat, tokens, half, 1 + (role != "assistant")):
+                    if found:
+                        yield _Text(*found, index, kind)
+                    elif kind == "call":
+                        left_out.append((index, f"a call of message {index + 1}"))
+                    elif kind == "content" and not has_calls:
+                        left_out.append((index, f"message {index + 1}, whose role is {role!r}"))
+        if left_out:
+            raise Unscorable(f"the chat template leaves out {min(left_out)[1]}")
+
+    def _locate(
+        self, chat: Conversation, tokens: list[int], changes: list[_Change], digits: int
+    ) -> Iterator[tuple[int, tuple[int, int] | None]]:
+        """Where each text lies, or None. The two versions of a change differ in `digits` tokens.
+
+        All the texts are changed in one rendering. If that leaves a doubt, each half is tried.
+        """
+
+        def render(versions: dict[int, Message]) -> list[int]:
+            messages = [versions.get(i, message) for i, message in enumerate(chat.messages)]
+            return self._tokenizer.render(replace(chat, messages=messages))
+
+        if len(changes) <= _FEW:
+            for index, message, _ in changes:
+                yield index, _difference(tokens, render({index: message}), 0)
+            return
+        changed = render({index: message for index, message, _ in changes})
+        if changed == tokens:
+            yield from ((index, None) for index, *_ in changes)
+            return
+        second = render({index: message for index, _, message in changes})
+        marks = [i for i, (a, b) in enumerate(zip(changed, second, strict=False)) if a != b]
+        is_each_shown = len(changed) == len(second) and len(marks) == digits * len(changes)
+        gaps = zip(marks[digits - 1 :: digits], marks[digits::digits], strict=False)
+        if not (cuts := is_each_shown and _cuts(tokens, changed, gaps)):
+            for half in (changes[: len(changes) // 2], changes[len(changes) // 2 :]):
+                yield from self._locate(chat, tokens, half, digits)
+            return
+        for (index, *_), (start, stop) in zip(changes, pairwise(cuts), strict=True):
+            ours, theirs = tokens[start[0] : stop[0]], changed[start[1] : stop[1]]
+            yield index, _difference(ours, theirs, start[0])
 
     def _spans(
         self, chat: Conversation, tokens: list[int], texts: list[_Text]
@@ -110,30 +151,61 @@ class ChatTemplate:
             done, speaker = max(done, end), role
 
 
-def _changes(message: Message) -> Iterator[tuple[str, Message]]:
-    """The message with each of its texts changed in turn, and that text's kind."""
+def _difference(ours: list[int], theirs: list[int], offset: int) -> tuple[int, int] | None:
+    """The part of `ours` between what the two share at either end."""
+    begin = common_prefix(ours, theirs)
+    end = len(ours) - common_prefix(ours[begin:][::-1], theirs[begin:][::-1])
+    return None if ours == theirs else (offset + begin, offset + end)
+
+
+def _cuts(
+    tokens: list[int], changed: list[int], gaps: Iterator[tuple[int, int]]
+) -> list[tuple[int, int]] | None:
+    """Places in both renderings that correspond: the ends, and one in each gap.
+
+    A gap lies between the digits of two texts in `changed`, and its middle half is looked up in
+    `tokens`. A conversation may repeat itself, so the middles must fit there in just one way.
+    """
+    middles = [slice(a + 1 + (b - a) // 4, b - (b - a) // 4) for a, b in gaps]
+    ours, theirs = ("".join(map(chr, it)) for it in (tokens, changed))  # a string can be searched
+    places, done = [], 0
+    for middle in middles:
+        if (place := ours.find(theirs[middle], done)) < 0:
+            return None
+        places.append(place)
+        done = place + len(theirs[middle])
+    for middle, place, limit in zip(middles, places, [*places[1:], len(ours)], strict=True):
+        if ours.rfind(theirs[middle], 0, limit) != place:
+            return None
+    found = zip(places, (middle.start for middle in middles), strict=True)
+    return [(0, 0), *found, (len(tokens), len(changed))]
+
+
+def _changes(message: Message, version: int) -> Iterator[tuple[str, int, Message]]:
+    """For each of its texts: the kind, the place among calls, and the message with it changed."""
+
+    def unlike(text: str) -> str:
+        """A digit that is at neither end of the text. Digits seldom share a token with signs."""
+        ends = text.strip()[:1], text.strip()[-1:]
+        return [digit for digit in "7896" if digit not in ends][version]
+
     content, calls = message["content"], message.get("tool_calls", [])
     if message["role"] != "assistant":
         # The text is kept, as templates look for such marks as /no_think or <tool_response> in it.
         tags = _IN_TAGS.fullmatch(content)
         opening, inner, closing = tags.group(1, 3, 4) if tags else ("", content, "")
-        digit = _unlike(inner)
-        yield "content", message | {"content": f"{opening}{digit}{inner}{digit}{closing}"}
+        digit = unlike(inner)
+        yield "content", 0, message | {"content": f"{opening}{digit}{inner}{digit}{closing}"}
         return
     if content.strip() or not calls:
-        yield "content", message | {"content": _unlike(content)}
+        yield "content", 0, message | {"content": unlike(content)}
     if "reasoning" in message:
-        yield "reasoning", message | dict.fromkeys(REASONING, _unlike(message["reasoning"]))
+        yield "reasoning", 0, message | dict.fromkeys(REASONING, unlike(message["reasoning"]))
     for place, call in enumerate(calls):
-        arguments = {"8": 8} if "7" in call["function"]["arguments"] else {"7": 7}
-        changed = call | {"function": call["function"] | {"arguments": arguments}}
-        yield "call", message | {"tool_calls": [*calls[:place], changed, *calls[place + 1 :]]}
-
-
-def _unlike(text: str) -> str:
-    """A digit that is at neither end of the text. Digits seldom share a token with other signs."""
-    ends = text.strip()[:1], text.strip()[-1:]
-    return next(digit for digit in "789" if digit not in ends)
+        key = 8 if "7" in call["function"]["arguments"] else 7
+        function = call["function"] | {"arguments": {str(key): key + version}}
+        changed = [*calls[:place], call | {"function": function}, *calls[place + 1 :]]
+        yield "call", place, message | {"tool_calls": changed}
 
 
 def _lost(reason: str) -> Unscorable:
