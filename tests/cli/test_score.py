@@ -137,7 +137,7 @@ def test_it_reads_only_a_few_documents_ahead_and_fewer_long_ones(size, ahead):
     assert len(taken) == 50 + ahead
 
 
-@pytest.mark.parametrize("status", [429, 503, 0])
+@pytest.mark.parametrize("status", [408, 429, 503, 0])
 def test_what_may_pass_is_tried_again(score, refusal, server, corpus, status):
     expected, attempts = score(corpus, "--url", server.url), []
 

@@ -4,7 +4,7 @@ import copy
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -27,7 +27,7 @@ from ..scoring.shapes import Shapes
 from ..scoring.warmup import Probe
 from . import fp8, offload
 from .answers import Position
-from .errors import CannotRun, Unscorable, describe
+from .errors import CannotRun, Unscorable
 
 _CHUNK = 256
 _EAGER_BYTES = 4 * offload.GIB  # past this, a prompt counts as long
@@ -68,35 +68,6 @@ class Checkpoint:
 
     def tokenize(self, text: str, add_special_tokens: bool = True, **options: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, **options))
-
-    def detokenize(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(tokens))
-
-    def render(
-        self, messages: Sequence[Any], tools: Sequence[Any] | None, add_generation_prompt: bool
-    ) -> list[int]:
-        if not self._tokenizer.chat_template:
-            raise CannotRun(f"{self.name} has no chat template")
-        if self._template_drops_strings:
-            raise CannotRun(
-                f"{self.name} has a chat template that only a server can run; give --url"
-            )
-        # A server would turn such a message into a system prompt, and so score other tokens.
-        has_developer = any(message["role"] == "developer" for message in messages)
-        if has_developer and "developer" not in str(self._tokenizer.chat_template):
-            raise Unscorable("the chat template lacks the role 'developer'; rename it to 'system'")
-        try:
-            rendered = self._tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=add_generation_prompt, tokenize=False
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise Unscorable(f"the chat template refuses it ({describe(error)})") from error
-        return self.tokenize(rendered, add_special_tokens=False)
-
-    def declared_bos(self) -> int | None:
-        """The tokenizer may name a BOS token that it does not add."""
-        token: int | None = self._tokenizer.bos_token_id
-        return token
 
     @torch.inference_mode()
     def references(self, prompts: Sequence[Sequence[int]], k: int) -> list[list[Position]]:
@@ -154,14 +125,6 @@ class Checkpoint:
     @cached_property
     def _tokenizer(self) -> Any:
         return self._load(transformers.AutoTokenizer)
-
-    @cached_property
-    def _template_drops_strings(self) -> bool:
-        """Some multimodal templates print only lists of parts. A server wraps a string in one."""
-        with suppress(Exception):  # `render` reports a template that raises
-            probe = [{"role": "user", "content": "Hello"}]
-            return "Hello" not in self._tokenizer.apply_chat_template(probe, tokenize=False)
-        return False
 
     @cached_property
     def _skeleton(self) -> Any:
