@@ -114,6 +114,22 @@ def test_a_template_that_writes_the_date_compares_on_another_day(
     assert "same tokenizer and chat template" in refusal(*flags, "--against", tmp_path / "saved")
 
 
+@pytest.mark.parametrize("turns", ["assistant", "all"])
+def test_a_folder_is_continued_on_another_day_but_not_with_another_template(
+    score, refusal, server, tmp_path, turns
+):
+    rows = [chat.ROWS["ids"], {"messages": chat.said("a", "b")}]
+    flags = (chat.write(tmp_path / "a.jsonl", rows), "--url", server.url, "--turns", turns)
+    flags += ("--output", tmp_path / "out")
+    server.tokenizer.chat_template = "Friday, 30 Apr 2027" + chat.template("chatml")
+    first = score(*flags)
+    server.tokenizer.chat_template = "Saturday, 1 May 2027" + chat.template("chatml")
+    assert score(*flags) == first
+    assert score(*flags[:-2], "--against", tmp_path / "out")["kl"] == 0
+    server.tokenizer.chat_template = "You are a pirate." + chat.template("chatml")
+    assert "another chat template" in refusal(*flags)
+
+
 def test_token_ids_need_no_tokenizer(score, refusal, llama, server, tmp_path):
     path, out = chat.write(tmp_path / "a.jsonl", [chat.ROWS["labels"]]), tmp_path / "out"
     server.statuses = {"/tokenize": 400}
@@ -233,11 +249,24 @@ def test_the_usual_forms_of_training_data():
     shared = [{"from": names[m["role"]], "value": m["content"]} for m in chat.CHAT]
     assert chat.content({"conversations": shared}) == usual
     assert chat.content({"conversations": shared[1:], "system": "Be brief."}) == usual
+    assert chat.content({"conversations": chat.CHAT[1:], "system": "Be brief."}) == usual
+    assert chat.content({"messages": chat.CHAT, "system": "Be brief."}) == usual
     assert chat.content({"text": "a", "messages": chat.CHAT}, "messages") == usual
     assert chat.content({"prompt": "Name a fruit.", "chosen": chat.CHAT}, "chosen") == usual
     for pair in (chat.ROWS["lists"], chat.ROWS["strings"]):
         row = {"prompt": pair["prompt"], "chosen": pair["completion"], "rejected": None}
         assert chat.content(row, "chosen") == chat.content(pair, "completion") == chat.content(pair)
+
+
+def test_a_mask_over_the_messages_is_refused_with_field_too():
+    with pytest.raises(ValueError, match="'loss_mask' may say which messages count"):
+        chat.content({"messages": chat.CHAT, "loss_mask": [0, 0, 0, 0, 1]}, "messages")
+
+
+def test_fields_that_leave_nothing_out_are_passed_over():
+    assert chat.content({"text": "a", "labels": [0, 1], "weight": 0}).text == "a"
+    row = FOUR | {"segment_ids": [0] * 4, "seq_len": [4], "target": "a"}
+    assert chat.content(row).to_bytes() == chat.content(FOUR).to_bytes()
 
 
 IMAGE = [{"type": "image_url", "image_url": {"url": "cat.png"}}]
@@ -268,6 +297,15 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "cat.png"}}]
         ({**FOUR, "response_mask": [0, 0, 1, 1]}, "'response_mask' may say which tokens count"),
         ({**FOUR, "target_labels": [-100, 6, 7, 8]}, "rename it to 'labels'"),
         ({**FOUR, "cu_seqlens": [0, 2, 4]}, "give 'seq_lengths'"),
+        ({**FOUR, "loss_weights": [0, 0, 0.5, 0.5]}, "'loss_weights' may say"),
+        ({**FOUR, "target_ids": [-100, 6, 7, 8]}, "rename it to 'labels'"),
+        ({**FOUR, "chosen_attention_mask": [0, 1, 1, 1]}, "rename it to 'attention_mask'"),
+        ({**FOUR, "seq_start_id": [0, 2]}, "give 'seq_lengths'"),
+        ({**FOUR, "doc_lens": [2, 2]}, "give 'seq_lengths'"),
+        ({**FOUR, "segment_ids": [1, 1, 2, 2]}, "give 'seq_lengths'"),
+        ({"messages": chat.CHAT, "mask": [0, 0, 1]}, "'mask' has no 'input_ids'"),
+        ({"text": "abc", "labels": [-100, -100, 7]}, "'labels' has no 'input_ids'"),
+        ({"messages": chat.CHAT[1:], "system": "Be brief."}, "make it the first message"),
         ({**FOUR, "loss_mask": [0, 1, 1]}, "'loss_mask' is not a list of 4"),
         ({**FOUR, "attention_mask": [1, 1, 2, 2]}, "other values than 0 and 1"),
         ({**FOUR, "attention_mask": [1, 0, 1, 1]}, "padding must be at either end"),

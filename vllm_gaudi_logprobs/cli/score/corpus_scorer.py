@@ -1,5 +1,6 @@
 """Scores documents with many windows under way at once, and gives them back in order."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ B = TypeVar("B")
 # In tokens or bytes. Many long prompts at once would time out in the server's queue.
 _SIZE_FOR_A_THREAD = 4096
 _CROWD = 32  # whatever --concurrency is now, the saved run may have had this many
+_DATE = re.compile(r"\d+|\w+day|(Jan|Feb|Mar|Apr|May|Ju[nl]|Aug|Sep|Oct|Nov|Dec)[a-z]*")
 _NOTHING = Encoded(np.empty(0, np.int32), np.empty(0, np.int32))
 
 
@@ -104,11 +106,20 @@ class CorpusScorer:
         return [logprobs for _, logprobs in scored][1:]
 
     def reads_as_saved(self, document: Document, row: ScoredDocument) -> bool:
+        """Whether it gives the saved tokens, but for a date that its chat template writes."""
         try:
             ours = self._encoder.encode(document.content)
         except Unscorable:
             return False
-        return _scored_alike(ours, Encoded(row.token_ids, row.positions))
+        if np.array_equal(ours.token_ids, row.token_ids):
+            return np.array_equal(ours.positions, row.positions)
+        is_alike = self._origin.turns == "all" or _scored_alike(ours, row)
+        return is_alike and self._is_redated(ours, row)
+
+    def _is_redated(self, ours: Encoded, saved: Encoded | ScoredDocument) -> bool:
+        """Many chat templates write today's date into the system prompt."""
+        texts = (self._model.tokenizer.detokenize(it.token_ids.tolist()) for it in (ours, saved))
+        return len({_DATE.sub("", text) for text in texts}) == 1
 
     def _encode(self, task: Task) -> Encoded:
         if not task.failure:
@@ -126,17 +137,19 @@ class CorpusScorer:
         if is_earlier and (is_chat or not task.saved):  # turns were located in another way
             return saved
         ours = self._encoder.encode(task.document.content)
+        is_equal = np.array_equal(ours.token_ids, saved.token_ids)
         if is_earlier:  # a second BOS token was kept, and a completion could begin elsewhere
-            if any(np.array_equal(ours.token_ids, saved.token_ids[extra:]) for extra in (0, 1)):
-                return saved
-        elif _scored_alike(ours, saved):
-            if not task.saved or np.array_equal(ours.token_ids, saved.token_ids):
-                return saved
-            if is_chat:  # many templates write today's date into the system prompt
-                self._note_once("the chat template differs around the turns; using the saved one")
-                return saved
-        same = "tokenizer and chat template" if is_chat else "tokenizer"
-        raise CannotRun(f"the saved tokens differ from this model's; use the same {same}")
+            fits = is_equal or np.array_equal(ours.token_ids, saved.token_ids[1:])
+        elif is_chat and self._origin.turns == "all":
+            fits = _scored_alike(ours, saved) or self._is_redated(ours, saved)
+        else:
+            fits = _scored_alike(ours, saved) and (is_equal or is_chat or not task.saved)
+        if not fits:
+            same = "tokenizer and chat template" if is_chat else "tokenizer"
+            raise CannotRun(f"the saved tokens differ from this model's; use the same {same}")
+        if is_chat and task.saved and not is_equal:
+            self._note_once("the chat template differs around the turns; using the saved one")
+        return saved
 
     def _windows(self, tokens: Encoded) -> Iterator[Window]:
         origin = self._origin
@@ -200,7 +213,7 @@ class CorpusScorer:
             self._note_once(message)
 
 
-def _scored_alike(first: Encoded, second: Encoded) -> bool:
+def _scored_alike(first: Encoded, second: Encoded | ScoredDocument) -> bool:
     return np.array_equal(first.token_ids[first.positions], second.token_ids[second.positions])
 
 

@@ -7,10 +7,11 @@ from itertools import islice
 import numpy as np
 
 from ..errors import CannotRun, note
-from .corpus import Corpus
+from .contents import Conversation
+from .corpus import Corpus, Document
 from .corpus_scorer import CorpusScorer, Sample
 from .folder import Folder
-from .outcomes import Array
+from .outcomes import Array, ScoredDocument
 from .stored import VERSION, Origin
 
 # A name does not identify the weights: a checkpoint can be overwritten, and on Gaudi, FP8 is often
@@ -19,6 +20,7 @@ _FP32_NOISE, _MOST_NOISE = 1e-4, 0.25
 _MARGIN = 3  # times the noise that the route shows now
 _FEW_TOKENS, _MANY_TOKENS = 256, 32_768  # of prompts, for a first look and to measure the noise
 _MOST_SAMPLES = 256
+_CONVERSATIONS = 32  # so many are rendered again, since a template can be overwritten too
 
 
 def continued(origin: Origin, saved: Origin | None, no_bos: bool) -> Origin:
@@ -46,14 +48,24 @@ def check(folder: Folder, origin: Origin, corpus: Corpus, scorer: CorpusScorer) 
         raise was_read_otherwise
     folder.require(**(asdict(origin) | {"url": saved.url}))
     if must_read_alike:
-        documents = iter(corpus)
-        for row in folder.rows():
-            document = next(document for document in documents if document.index == row.index)
-            if not scorer.reads_as_saved(document, row):
-                raise was_read_otherwise
+        if not all(scorer.reads_as_saved(*pair) for pair in _saved_documents(folder, corpus)):
+            raise was_read_otherwise
+    elif saved.turns and saved.row_rules == VERSION and not saved.against:
+        pairs = _saved_documents(folder, corpus)
+        chats = (pair for pair in pairs if isinstance(pair[0].content, Conversation))
+        if not all(scorer.reads_as_saved(*pair) for pair in islice(chats, _CONVERSATIONS)):
+            raise CannotRun(
+                f"{folder.path} holds scores made with another chat template; give a new folder"
+            )
     _check_weights(folder, saved, scorer)
     state = "is already finished; showing its saved figures" if folder.is_finished else "is resumed"
     note(f"the run in {folder.path} {state}")
+
+
+def _saved_documents(folder: Folder, corpus: Corpus) -> Iterator[tuple[Document, ScoredDocument]]:
+    documents = iter(corpus)
+    for row in folder.rows():
+        yield next(document for document in documents if document.index == row.index), row
 
 
 def _check_weights(folder: Folder, saved: Origin, scorer: CorpusScorer) -> None:

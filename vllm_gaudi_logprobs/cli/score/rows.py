@@ -28,7 +28,8 @@ class RowReader:
         value = row[name]
         if value is None:
             raise ValueError(f"{name!r} is null, not text")
-        if name == "input_ids" or (self.field and _starts_with(value, int)):
+        is_ids = isinstance(value, list) and value and isinstance(value[0], int)
+        if name == "input_ids" or (self.field and is_ids):
             return [*token_rows.pieces(name, row)]
         has_prompt = name not in (*_WHOLE, "prompt") and row.get("prompt") is not None
         if has_prompt or (name == "completion" and not self.field):
@@ -36,7 +37,7 @@ class RowReader:
         if isinstance(value, str) and name not in self._conversation_fields():
             return [Text(value)]
         if name in _WHOLE[1:] or (self.field and isinstance(value, list)):
-            return [self._conversation([], messages.objects(value, repr(name)), row)]
+            return [self._conversation([], name, row)]
         raise ValueError(f"{name!r} is of type {type(value).__name__}, not text")
 
     def columns(self, names: list[str]) -> list[str]:
@@ -61,13 +62,12 @@ class RowReader:
 
     def _main_field(self, row: Row) -> str:
         present = self._present(row, "field")
-        given = [name for name in present if row[name] is not None] or present[:1]
         if self.field:
             return self.field
+        given = [name for name in present if row[name] is not None] or present[:1]
         if "input_ids" not in given:
-            for mask in token_rows.LOSS_MASKS:
-                if isinstance(row.get(mask), list) and 0 in row[mask]:
-                    raise ValueError(f"{mask!r} has no 'input_ids' to apply to; see --field")
+            if masks := token_rows.masks(row):
+                raise ValueError(f"{masks[0]!r} has no 'input_ids' to apply to; see --field")
         elif len(given) > 1 and not token_rows.is_masked_or_packed(row):
             given.remove("input_ids")
         if len(given) > 1:
@@ -82,19 +82,26 @@ class RowReader:
         if isinstance(prompt, str) and isinstance(completion, str):
             return Completion(prompt, completion)
         if isinstance(completion, list) and isinstance(prompt, list):
-            context = messages.objects(prompt, "'prompt'")
-            return self._conversation(context, messages.objects(completion, repr(name)), row)
+            return self._conversation(messages.objects(prompt, "'prompt'"), name, row)
         if isinstance(completion, list) and isinstance(prompt, str) and self.field:
             # Preference data often repeats a question as text, beside whole conversations.
-            whole = self._conversation([], messages.objects(completion, repr(name)), row)
+            whole = self._conversation([], name, row)
             if any(message["role"] == "user" for message in whole.messages):
                 return whole
         raise ValueError(f"'prompt' and {name!r} must both be text, or both lists of messages")
 
-    def _conversation(self, prompt: list[Message], rest: list[Message], row: Row) -> Conversation:
+    def _conversation(self, prompt: list[Message], name: str, row: Row) -> Conversation:
+        rest = messages.objects(row[name], repr(name))
         given = [messages.with_usual_names(message) for message in prompt + rest]
-        is_sharegpt = bool(given) and "from" in given[0]
-        if is_sharegpt and row.get("system") and given[0].get("role") != "system":
+        for mask in token_rows.masks(row):
+            if len(row[mask]) == len(given):
+                raise ValueError(f"{mask!r} may say which messages count; give each a 'weight'")
+        if given and row.get("system") and given[0].get("role") != "system":
+            if name != "conversations" and "from" not in given[0]:  # it is not ShareGPT's form
+                raise ValueError(
+                    f"only some trainers read 'system' beside {name!r}; "
+                    "make it the first message, or remove it"
+                )
             system = {"role": "system", "content": row["system"]}
             given, prompt = [system, *given], prompt and [system, *prompt]
         options = messages.parsed(row.get("chat_template_kwargs") or {}, "'chat_template_kwargs'")
@@ -128,14 +135,11 @@ class EarlierRowReader(RowReader):
         present = sorted(self._present(row, "field"), key="conversations".__eq__)
         return next((name for name in present if row[name] is not None), present[0])
 
-    def _conversation(self, prompt: list[Message], rest: list[Message], row: Row) -> Conversation:
+    def _conversation(self, prompt: list[Message], name: str, row: Row) -> Conversation:
+        rest = messages.objects(row[name], repr(name))
         return _plain_conversation(prompt + rest, len(prompt), row)
 
 
 def _plain_conversation(given: list[Message], prompt_length: int, row: Row) -> Conversation:
     tools = [messages.tool(tool) for tool in messages.objects(row.get("tools") or [], "'tools'")]
     return Conversation([messages.message(it) for it in given], tools or None, prompt_length)
-
-
-def _starts_with(value: Any, kind: type) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], kind)

@@ -9,10 +9,12 @@ import numpy as np
 from .contents import TokenIds
 from .outcomes import Array
 
-LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-_KNOWN = ("labels", "attention_mask", "seq_lengths", "position_ids", *LOSS_MASKS)
+_LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_KNOWN = ("labels", "attention_mask", "seq_lengths", "position_ids", *_LOSS_MASKS)
 # A field with such a name may say which tokens count, or where a packed document ends.
-ABOUT_TOKENS = re.compile(r"mask|label|seq_?len|position_ids", re.I)
+_MASK = re.compile(r"mask|weight|loss_scale", re.I)
+_PACKING = re.compile(r"seq_?(len|start)|doc_?len|(segment|sequence|document)_ids", re.I)
+ABOUT_TOKENS = re.compile(rf"{_MASK.pattern}|{_PACKING.pattern}|label|target|position_ids", re.I)
 _UNSCORED = -100  # as a label
 
 
@@ -24,7 +26,7 @@ def pieces(name: str, row: dict[str, Any]) -> list[TokenIds]:
     begin, end = (int(kept[0]), int(kept[-1]) + 1) if len(kept) else (0, 0)
     if len(kept) < end - begin:
         raise ValueError("'attention_mask' has a 0 between two 1s; padding must be at either end")
-    is_scored = np.logical_and.reduce([_mask(row, mask, len(ids)) for mask in LOSS_MASKS])
+    is_scored = np.logical_and.reduce([_mask(row, mask, len(ids)) for mask in _LOSS_MASKS])
     if row.get("labels") is not None:
         labels = _for_each_token(row, "labels", len(ids))
         for place in range(begin, end):
@@ -41,15 +43,29 @@ def is_masked_or_packed(row: dict[str, Any]) -> bool:
     return bool(others) or len(first.ids) < len(row["input_ids"]) or not first.is_scored[1:].all()
 
 
+def masks(row: dict[str, Any]) -> list[str]:
+    """The fields that seem to leave something out."""
+    return [
+        name
+        for name, values in _lists(row)
+        if _UNSCORED in values or (_MASK.search(name) and 0 in values)
+    ]
+
+
+def _lists(row: dict[str, Any]) -> list[tuple[str, list[Any]]]:
+    return [(k, v) for k, v in row.items() if isinstance(v, list) and ABOUT_TOKENS.search(k)]
+
+
 def _refuse_unknown_fields(row: dict[str, Any], ids: str) -> None:
-    for name, values in row.items():
-        if name in (*_KNOWN, ids) or not (isinstance(values, list) and ABOUT_TOKENS.search(name)):
+    for name, values in _lists(row):
+        if name in (*_KNOWN, ids):
             continue
-        if re.search(r"seq_?len", name, re.I) and len(values) > 1:
+        if _PACKING.search(name) and len(values) > 1 and values != values[:1] * len(row[ids]):
             raise ValueError(f"{name!r} may mark packed documents; give 'seq_lengths' in its place")
-        is_mask = "mask" in name.lower() and all(value in (0, 1) for value in values)
-        if values and len(values) == len(row[ids]) and (is_mask or _UNSCORED in values):
-            remedy = f"rename it to {'loss_mask' if is_mask else 'labels'!r}, or remove it"
+        is_mask = _MASK.search(name) and (0 in values or 1 in values)
+        if len(values) == len(row[ids]) and (is_mask or _UNSCORED in values):
+            mask = "attention_mask" if "attention" in name.lower() else "loss_mask"
+            remedy = f"rename it to {mask if is_mask else 'labels'!r}, or remove it"
             raise ValueError(f"{name!r} may say which tokens count; {remedy}")
 
 
