@@ -131,9 +131,7 @@ def checkpoint(weights, path, shape="llama", adds_bos=True):
 
 def local(loaded):
     """`score`'s view of a transformers tokenizer."""
-    found = LocalTokenizer("tiny")
-    found._loaded = loaded
-    return found
+    return LocalTokenizer("tiny", lambda: loaded)
 
 
 def encoder(tokenizer, turns="assistant"):

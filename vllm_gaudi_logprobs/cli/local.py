@@ -66,8 +66,11 @@ class Checkpoint:
             self._is_on_disk = bool(options)
             yield
 
-    def tokenize(self, text: str, add_special_tokens: bool = True, **options: bool) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, **options))
+    def load_tokenizer(self) -> Any:
+        return self._load(transformers.AutoTokenizer)
+
+    def tokenize(self, text: str, **options: bool) -> list[int]:
+        return list(self.load_tokenizer().encode(text, **options))
 
     @torch.inference_mode()
     def references(self, prompts: Sequence[Sequence[int]], k: int) -> list[list[Position]]:
@@ -121,10 +124,6 @@ class Checkpoint:
         if cap := getattr(self._config, "final_logit_softcapping", None):
             logits = (logits / cap).tanh() * cap
         return logits
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        return self._load(transformers.AutoTokenizer)
 
     @cached_property
     def _skeleton(self) -> Any:

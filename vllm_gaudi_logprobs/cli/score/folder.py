@@ -108,15 +108,12 @@ class Writer:
             self._flush(is_last=False)
 
     def _flush(self, is_last: bool) -> None:
-        rows, self._rows = self._rows, []
+        origin, rows, self._rows = self._origin, self._rows, []
         if rows:
             # A resumed run goes on after the last row, so it tries later failures again.
             failed = [entry for entry in self._failed if is_last or entry.index < rows[-1].index]
             del self._failed[: len(failed)]
-            path, footer = (
-                self._folder.part(self._folder.count),
-                Footer(self._origin, is_last, failed),
-            )
+            path, footer = self._folder.part(self._folder.count), Footer(origin, is_last, failed)
             stored.write(path, rows, footer, self._corpus.has_integer_ids)
             self._folder.count += 1
         self._numbers, self._since = 0, time.monotonic()

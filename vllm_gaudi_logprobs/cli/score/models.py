@@ -4,9 +4,10 @@ import base64
 import io
 import re
 import secrets
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -32,18 +33,20 @@ class Wanted:
     entropy: bool
 
 
-class Model(Protocol):
+class Model(ABC):
     name: str
     checkpoint: str
-    url: str | None
+    url: str | None = None
     route: str
     longest_prompt: int | None
     default_window: int | None
-    concurrency: int
+    concurrency = 1
     tokenizer: Tokenizer
-    head_size: int | None  # None until it is known. A chosen id beyond it scores -inf.
+    head_size: int | None = None  # until it is known. A chosen id beyond it scores -inf.
     known_faults: list[dict[str, str]]
+    _salt: Mapping[str, Any] = {}  # a field of each request, for a server
 
+    @abstractmethod
     def score(
         self, prompt: Sequence[int], start: int, chosen: Array | None
     ) -> tuple[Scores, Array | None]:
@@ -51,6 +54,7 @@ class Model(Protocol):
 
     def forget(self) -> None:
         """Makes later prompts be computed afresh, and not served from a cache."""
+        self._salt = {"cache_salt": secrets.token_hex(16)}
 
 
 def connect(url: str, name: str | None, wanted: Wanted, concurrency: int) -> Model:
@@ -69,19 +73,12 @@ def connect(url: str, name: str | None, wanted: Wanted, concurrency: int) -> Mod
     return model
 
 
-class _Served:
+class _Served(Model):
     def __init__(self, server: Server, wanted: Wanted, concurrency: int) -> None:
         self._server, self._wanted, self.concurrency = server, wanted, concurrency
-        self.name, self.checkpoint = server.model, server.checkpoint
-        self.url: str | None = server.url
+        self.name, self.checkpoint, self.url = server.model, server.checkpoint, server.url
         self.longest_prompt = self.default_window = server.longest_prompt
-        self.tokenizer: Tokenizer = ServedTokenizer(server)
-        self.head_size: int | None = None
-        self.known_faults = server.known_faults()
-        self._salt: dict[str, Any] = {}
-
-    def forget(self) -> None:
-        self._salt = {"cache_salt": secrets.token_hex(16)}
+        self.tokenizer, self.known_faults = ServedTokenizer(server), server.known_faults()
 
 
 class _ArrayRoute(_Served):
@@ -152,7 +149,7 @@ class _TokenRoute(_Completions):
         return self._server.generate(prompt, k)
 
 
-class LocalModel:
+class LocalModel(Model):
     """A model that runs in this process."""
 
     def __init__(self, name: str, wanted: Wanted) -> None:
@@ -163,20 +160,14 @@ class LocalModel:
         self._model, self._wanted = Checkpoint(name), wanted
         self._model.check_head()
         self.name = self.checkpoint = name
-        self.url: str | None = None
         self.route = "hpu" if self._model.move_to_hpu_if_any() else "cpu"
         self.longest_prompt = self._model.context
         # A server needs room for a sampled token, and must be able to take a saved window.
         self.default_window = self.longest_prompt and self.longest_prompt - 1
-        self.concurrency = 1
-        self.tokenizer: Tokenizer = LocalTokenizer(name)
+        self.tokenizer = LocalTokenizer(name, self._model.load_tokenizer)
         extras = wanted.entropy or wanted.m > 0
         self._scorer = LocalScorer(self._model, max(wanted.k, wanted.m), extras)
-        self.head_size: int | None = self._scorer.vocab_size
-        self.known_faults: list[dict[str, str]] = []
-
-    def forget(self) -> None:
-        """It has no cache."""
+        self.head_size, self.known_faults = self._scorer.vocab_size, []
 
     def score(
         self, prompt: Sequence[int], start: int, chosen: Array | None

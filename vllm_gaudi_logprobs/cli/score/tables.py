@@ -73,12 +73,14 @@ def table_rows(path: Path, reader: RowReader) -> Iterator[tuple[int, Row]]:
     except (OSError, UnicodeError, pa.ArrowException) as error:
         kind = "Parquet" if is_parquet else "Arrow"
         raise CannotRun(f"cannot read {path} as {kind}: {error}") from error
+    except ValueError as error:  # it has no column to score
+        raise CannotRun(f"{path}: {error}") from error
 
 
 def _parquet_batches(path: Path, rows: RowReader) -> Iterator[Any]:
     # With a buffer, a column is read page by page and not a whole row group at a time.
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        columns = _columns(path, file.schema_arrow.names, rows)
+        columns = rows.columns(file.schema_arrow.names)
         yield from file.iter_batches(_BATCH, columns=columns, use_threads=False)
 
 
@@ -89,17 +91,10 @@ def _arrow_batches(path: Path, rows: RowReader) -> Iterator[Any]:
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             reader = batches = pa.ipc.open_stream(file)
-        columns = _columns(path, reader.schema.names, rows)
+        columns = rows.columns(reader.schema.names)
         for batch in batches:
             for start in range(0, len(batch), _BATCH):
                 yield batch.select(columns).slice(start, _BATCH)
-
-
-def _columns(path: Path, names: list[str], rows: RowReader) -> list[str]:
-    try:
-        return rows.columns(names)
-    except ValueError as error:
-        raise CannotRun(f"{path}: {error}") from error
 
 
 def _without_nulls(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """What `score` needs of a tokenizer, and in that form a server's and a local checkpoint's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -109,8 +109,8 @@ def _may_be_refused() -> Iterator[None]:
 class LocalTokenizer:
     """It is loaded when first needed, since a corpus of ids needs none."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, load: Callable[[], Any]) -> None:
+        self._name, self._load = name, load
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return list(self._loaded.encode(text, add_special_tokens=add_special_tokens))
@@ -153,10 +153,4 @@ class LocalTokenizer:
 
     @cached_property
     def _loaded(self) -> Any:
-        from transformers import AutoTokenizer
-
-        try:
-            return AutoTokenizer.from_pretrained(self._name, trust_remote_code=False)
-        except Exception as error:  # the hub, the file system and each format raise their own
-            reason = str(error).strip().partition("\n")[0]
-            raise CannotRun(f"cannot load the tokenizer of {self._name}: {reason}") from error
+        return self._load()

@@ -87,7 +87,9 @@ class Comparison:
         self._agreements += int(agrees.sum())
         with np.errstate(invalid="ignore"):  # the KL may be infinite
             self._products += np.outer((total, len(kl)), (total, len(kl)))
-        worst = [_token(document, row, saved, i) for i in np.argsort(-kl, kind="stable")[:_WORST]]
+        worst = [
+            _token(document.id, row, saved, i) for i in np.argsort(-kl, kind="stable")[:_WORST]
+        ]
         self._worst_tokens = _worst(self._worst_tokens + worst)
         around = worst[0]["context"] + worst[0]["token"] + worst[0]["after"]
         entry = {"id": document.id, "kl": total / len(kl), "tokens": len(kl), "text": around}
@@ -130,14 +132,12 @@ class Comparison:
         return min(math.sqrt(EDGES[place - 1] * EDGES[place]), self._largest)
 
 
-def _token(
-    document: Document, row: ScoredDocument, saved: ScoredDocument, i: int
-) -> dict[str, Any]:
+def _token(name: str | int, row: ScoredDocument, saved: ScoredDocument, i: int) -> dict[str, Any]:
     """Scored token i, with the ids around it. They are decoded once the worst are known."""
     assert row.scores.kl is not None
     place, ids = int(row.positions[i]), row.token_ids
     return {
-        "id": document.id,
+        "id": name,
         "position": place,
         "kl": float(row.scores.kl[i]),
         "logprob": float(row.scores.logprobs[i]),
