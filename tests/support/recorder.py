@@ -38,10 +38,11 @@ def _describe(value):
 
 
 class Recorder(TorchFunctionMode):
-    # Collectives count as the host's code, and the scheduler has no device.
+    # Collectives count as upstream's code. The scheduler and vLLM's front end have no device.
     NOT_OURS = (
         "vllm_gaudi.v1.worker",
         "vllm.distributed",
+        "vllm.v1.engine.logprobs",
         "tests.support.groups",
         "tests.runner.probes",
         "vllm_gaudi_logprobs.plugin.scheduler",
