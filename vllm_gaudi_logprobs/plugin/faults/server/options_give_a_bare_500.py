@@ -54,9 +54,9 @@ def _check_ids(request: Any) -> None:
 
 @functools.cache
 def _runner_ignores_ids() -> bool:
-    """A runner cannot serve an option that it never names."""
+    """A runner cannot serve an option that it never reads. Its results use the same name."""
     files = source_of(BATCH_MODULE).parent.glob("*.py")
-    return not any(b"logprob_token_ids" in path.read_bytes() for path in files)
+    return not any(b"params.logprob_token_ids" in path.read_bytes() for path in files)
 
 
 def _refuse(message: str) -> None:
