@@ -28,6 +28,7 @@ from vllm_gaudi_logprobs.plugin.features import arrays
 from vllm_gaudi_logprobs.plugin.features.json_answer import JSON_ANSWER
 from vllm_gaudi_logprobs.plugin.server import pacing
 from vllm_gaudi_logprobs.plugin.server.json_answer.scores import PromptScores
+from vllm_gaudi_logprobs.plugin.server.json_answer.texts import texts_of
 
 MIB = 2**20
 NAN, KNOWN_FAULT = 9, 8
@@ -212,7 +213,7 @@ def test_a_refusal_has_the_full_count_and_does_not_queue(start, monkeypatch, log
     front.send(COMPLETIONS, **echo(21))
     wait_until(lambda: firsts(front))
     for has_route in (False, True):
-        monkeypatch.setattr(arrays, "is_asked_for", lambda on=has_route: on)
+        monkeypatch.setenv("VLLM_PLUGINS", arrays.ENTRY_POINT * has_route)
         answer = front.post(COMPLETIONS, **echo(22, 23, 24, n=2, stream=stream))
         assert answer.status_code == 400 and f"asks for {3 * 699 * 101 * 2} " in answer.text
         assert ("/v1/prompt_logprobs" in answer.text) == (has_route and VLLM >= (0, 26))
@@ -234,6 +235,13 @@ def test_if_it_drifts_vllm_serves_under_the_lower_default(
     answer = front.post(COMPLETIONS, **echo(21, length=99))
     assert len(answer.json()["choices"][0]["prompt_logprobs"]) == 99
     assert ("content-length" in answer.headers) == drifts
+
+
+def test_an_unread_answer_keeps_its_texts_when_other_models_take_their_place(start):
+    front, body = start(), echo(21, 22, length=200)
+    response = front.send(COMPLETIONS, **body).getresponse()
+    texts_of.cache_clear()
+    assert json.load(response)["choices"] == front.post(COMPLETIONS, **body).json()["choices"]
 
 
 def test_a_mark_that_vllm_drops_gives_an_error(start, monkeypatch):

@@ -55,7 +55,9 @@ class PromptScores:
     def keep(self, tensors: Any, tokenizer: Any) -> None:
         """Each of n samples brings the same scores, so those that come first serve for all."""
         if not self._has_come:
-            self._has_come, self._tokenizer = True, tokenizer
+            self._has_come = True
+            self._table = texts_of(tokenizer, False)
+            self._echo_table = texts_of(tokenizer, bool(self._echo_as_ids))
             self._ids, self._scores, self._ranks = (part.numpy() for part in tensors[:3])
 
     def drop(self) -> None:
@@ -68,12 +70,11 @@ class PromptScores:
         """Does, in short steps, whatever can fail or must be known before the answer is built."""
         if self.stand_in or not len(self._ids):
             return
-        texts = texts_of(self._tokenizer, False)
-        echoed = texts_of(self._tokenizer, bool(self._echo_as_ids))
-        for table, rows in itertools.product({texts, echoed}, self._pieces(self._ids.shape[1])):
-            yield from table.learn(self._ids[rows])
+        for table in {self._table, self._echo_table}:
+            for rows in self._pieces(self._ids.shape[1]):
+                yield from table.learn(self._ids[rows])
         if self._echo_as_ids is not None:
-            for rows, found in self._texts(echoed, 1):
+            for rows, found in self._texts(self._echo_table, 1):
                 tokens = [row[0] or "" for row in itertools.compress(found, self._echoed(rows))]
                 self._tokens += tokens
                 self._text_length += sum(map(len, tokens))
@@ -84,7 +85,7 @@ class PromptScores:
         row.scores, self.stand_in = self, [*[None] * first, row]
 
     def write_prompt_logprobs(self) -> Parts:
-        pieces = self._texts(texts_of(self._tokenizer, False), self._ids.shape[1])
+        pieces = self._texts(self._table, self._ids.shape[1])
         return _array([[None] * self._unscored], itertools.starmap(self._by_id, pieces))
 
     def split_echo(self) -> tuple[int, int, int]:
@@ -95,7 +96,7 @@ class PromptScores:
         """`rest` is vLLM's `logprobs` for the tokens before and after the rows."""
         before, width = self.split_echo()[0], self._ids.shape[1]
         most = width if most is None else min(most, width)
-        pieces = self._texts(texts_of(self._tokenizer, bool(self._echo_as_ids)), most + 1)
+        pieces = self._texts(self._echo_table, most + 1)
         ours: dict[str, Iterable[list[Any]]] = {
             "text_offset": self._offsets(sum(map(len, rest["tokens"][:before]))),
             "token_logprobs": (
