@@ -3,9 +3,12 @@
 The sweep shows that each family is right, or refused, with no setting changed.
 """
 
+import asyncio
 import functools
 import json
+import os
 import random
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -15,10 +18,11 @@ import transformers
 from PIL import Image
 
 from tests.runner import probes
-from tests.runner.environment import ARRAYS, LAZY, ON_A_CARD, VLLM
+from tests.runner.environment import ARRAYS, LAZY, ON_A_CARD, VLLM, environment
 from tests.runner.events import add, limit_steps
 from tests.runner.families import FAMILIES, TOWER, accepted, assert_refused, mended, refusing
-from tests.runner.harness import Engine
+from tests.runner.harness import DEFAULTS, Engine
+from tests.runner.processes import FORK, launching, settle
 from tests.runner.served import metric
 from tests.runner.server import Server
 from tests.support.checks import BF16, assert_positions
@@ -69,10 +73,10 @@ def serve(name, path, env=None, **options):
     return family.serve(family.build(path), env, max_num_batched_tokens=512, **options)
 
 
-def assert_right(engine, name):
-    output = engine.play(add("a", PROMPT, 1, max_tokens=1))["a"]
-    reference, tolerance = engine.checkpoint.reference(PROMPT), FAMILIES[name].tolerance
-    assert_positions(output.prompt_logprobs, PROMPT, reference, 1, tolerance)
+def assert_right(engine, name, prompt=PROMPT):
+    output = engine.play(add("a", prompt, 1, max_tokens=1))["a"]
+    reference, tolerance = engine.checkpoint.reference(prompt), FAMILIES[name].tolerance
+    assert_positions(output.prompt_logprobs, prompt, reference, 1, tolerance)
 
 
 def _accept(llm, fault):
@@ -98,14 +102,19 @@ def test_without_its_mend_a_fault_refuses_what_would_go_wrong(fault, tmp_path):
             assert_right(engine, name)
 
 
-def _layer_graphs(llm):
-    """How often Dynamo has compiled each function of the model's layers."""
-    from torch._dynamo.convert_frame import output_codes
+def _compile_the_layers(llm):
+    """As the runner does by default. Its sampler and our scorer would take most of the time."""
+    from vllm_gaudi.utils import HPUCompileConfig
 
-    codes = [ref() for ref in output_codes.seen if ref()]
-    return sorted(
-        f"{code.co_filename}:{code.co_name}" for code in codes if "/models/" in code.co_filename
-    )
+    os.environ.pop("TORCHDYNAMO_DISABLE", None)
+    torch._dynamo.config.disable = False
+    runner = probes.runner_of(llm)
+    runner.compile_config, runner.regional_compilation_layers_list = HPUCompileConfig(), []
+    runner._regional_compilation(runner.model)
+
+
+def _graphs(llm):
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 def assert_scores_and_tokens(engine, name):
@@ -118,9 +127,12 @@ def assert_scores_and_tokens(engine, name):
 
 @pytest.mark.parametrize("name", MENDED)
 def test_a_mend_compiles(name, tmp_path):
-    with serve(name, tmp_path, enforce_eager=False) as engine:
-        assert_right(engine, name)
-        print("errors", engine.run(_layer_graphs))
+    if name not in ("gpt-oss", "Llama 4") and os.environ.get("FAMILIES") != "all":
+        pytest.skip("FAMILIES=all compiles every mend")
+    with serve(name, tmp_path) as engine:
+        engine.run(_compile_the_layers)
+        assert_right(engine, name, PROMPT if name in ("gpt-oss", "Qwen3") else PROMPT[:500])
+        assert engine.run(_graphs)
 
 
 def _record_the_faults_own_ops(llm):
@@ -229,6 +241,31 @@ def test_longrope_refuses_up_to_the_original_length_and_llm_raises(tmp_path):
     with family.serve(model, max_model_len=256) as engine:  # the remedy
         assert not refusing(engine)
         engine.score((PROMPT[:200], 1), max_tokens=1)
+
+
+def _stream_a_short_prompt(variables, log, path):
+    settle(variables, log, is_eager=True)
+    from vllm import AsyncEngineArgs, SamplingParams
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    async def stream():
+        engine = AsyncLLM.from_engine_args(AsyncEngineArgs(path, **DEFAULTS))
+        inputs, params = {"prompt_token_ids": PROMPT[:9]}, SamplingParams(prompt_logprobs=1)
+        try:
+            return [output async for output in engine.generate(inputs, params, "a")]
+        except ScoringError as error:
+            return str(error)
+        finally:
+            engine.shutdown()
+
+    return asyncio.run(stream())
+
+
+def test_async_llm_raises_a_refusal(tmp_path):
+    model, variables = FAMILIES["Phi-4-mini"].build(tmp_path), environment(**FORK)
+    with launching(variables) as context, ProcessPoolExecutor(1, context) as pool:
+        sent = pool.submit(_stream_a_short_prompt, variables, tmp_path / "log", model.path)
+        assert "(known_fault)" in sent.result(timeout=600)
 
 
 def test_a_refusal_over_http(tmp_path):

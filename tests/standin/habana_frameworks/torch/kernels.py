@@ -82,6 +82,11 @@ def mixture_of_experts(
     return _mix(expert, experts, hidden_states, expert_routing_table, router_weights)
 
 
+@mixture_of_experts.register_fake
+def _shape_of_experts(hidden_states, *args, **kwargs):
+    return torch.empty_like(hidden_states)
+
+
 torch.library.define(
     "hpu::mixture_of_experts.bias_fused_weights",
     "(Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, Tensor[] w12,"

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...patching.hooks import Call, wrap
 from ...patching.seams import RUNNER
-from .. import Fault, LoadedModel
+from .. import Fault, LoadedModel, has_window
 from .attention import FUSED, KERNEL, UNFUSE, fused_layers
 
 TILE = 2048  # queries
@@ -30,6 +30,7 @@ FAULT = Fault(
     releases="v0.26.0 and v0.30.0 on Gaudi software 1.24.1, as operators report from cards",
     is_reproduced=False,
     remedy=UNFUSE,
+    guards_reuse=has_window,
     in_model=_window_left_to_the_kernel,
     reaches=lambda request, window: request.num_prompt_tokens > window,
 )
