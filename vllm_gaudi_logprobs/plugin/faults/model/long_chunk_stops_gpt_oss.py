@@ -5,11 +5,15 @@ from .. import Fault, LoadedModel
 from .experts import flatten_inputs
 
 
-def _hidden_size_if_exceeded(model: LoadedModel) -> int:
+def _longest_safe_prompt(model: LoadedModel) -> int | None:
+    """None if no chunk can be too long."""
     if model.model_type != "gpt_oss" or model.setting("flatten_input"):
-        return 0
+        return None
     size: int = model.config.get_hidden_size()
-    return size if model.runner.max_num_batched_tokens > size else 0
+    if model.runner.max_num_batched_tokens <= size:
+        return None
+    # The buckets are not made yet. Padding may double a chunk, and merging may lengthen any.
+    return 1 if model.runner.use_merged_prefill else size // 2
 
 
 FAULT = Fault(
@@ -17,8 +21,8 @@ FAULT = Fault(
     "a padded chunk with more tokens than the hidden size stops the engine",
     {RUNNER: "max_num_batched_tokens"},
     remedy="Set VLLM_FLATTEN_INPUT=1.",
-    in_model=_hidden_size_if_exceeded,
-    reaches=lambda request, size: 2 * request.num_prompt_tokens > size,  # padding may double it
+    in_model=_longest_safe_prompt,
+    reaches=lambda request, longest: request.num_prompt_tokens > longest,
 )
 
 

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from ...patching import compat
-from ...patching.drift import source_of
+from ...patching.drift import defines, source_of
 from ...patching.hooks import Call, wrap
 from ...patching.seams import MODEL_CONFIG, RUNNER
 from .. import PULLS, Fault, LoadedModel
@@ -18,7 +17,7 @@ FAULT = Fault(
         RUNNER: "supports_mm_inputs",
         f"{_MODULE}:{_CLASS}": "get_image_embeds(pixel_values)",
     },
-    is_needed=lambda: not compat.is_before(0, 28),
+    is_needed=lambda: defines("vllm.config.multimodal:MultiModalConfig", "mm_device_do_normalize"),
     releases="the main of August 2026",
     upstream=f"{PULLS}1852",
     remedy="Add --no-mm-device-do-normalize.",

@@ -3,16 +3,19 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...patching import compat
+from ...patching.drift import source_of
 from ...patching.hooks import Call
 from .. import Fault
 from .experts import EXPERTS
+
+_LAGUNA = "vllm.model_executor.models.laguna"
 
 FAULT = Fault(
     "router_bias_not_loaded",
     "all scores are off: the router's bias stays 0",
     {EXPERTS: "e_score_correction_bias"},
-    is_needed=lambda: not compat.is_before(0, 25),
+    # vLLM 0.24 loads Laguna's experts in a loop of its own, which takes the bias too.
+    is_needed=lambda: b"expert_params_mapping" not in source_of(_LAGUNA).read_bytes(),
     releases="v0.26.0 to the main of August 2026",
     in_model=lambda model: model.model_type == "laguna",
 )
