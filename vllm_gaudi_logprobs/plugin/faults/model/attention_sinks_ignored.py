@@ -6,7 +6,6 @@ heads get a spare dimension, which holds the sink in each query, 1 in that key, 
 
 from typing import Any
 
-from ....hpu import hpu_execution
 from ...patching.hooks import Call, wrap
 from .. import FIELD_REPORTS, Fault, LoadedModel
 from .attention import FUSED, KERNEL, UNFUSE, fused_layers, is_unquantized
@@ -21,6 +20,8 @@ def _keeps_sinks(model: LoadedModel) -> bool:
     """Every logit is 0 and every value is 1, so a sink of 30 should bring the output to 0."""
     import torch
     from habana_frameworks.torch.hpex.kernels import FusedSDPA
+
+    from ....hpu import hpu_execution
 
     def probe() -> bool:
         host = torch.zeros(1, 8, 128, 64), torch.ones(1, 8, 128, 64), torch.full((8,), 30.0)

@@ -1,6 +1,5 @@
 """The card's cos and sin are inaccurate for large angles, and vLLM builds the RoPE table there."""
 
-from ....hpu import hpu_execution
 from ...patching import compat
 from ...patching.seams import MODEL_CONFIG
 from .. import PULLS, Fault, LoadedModel
@@ -30,6 +29,8 @@ FAULT = Fault(
 def rebuild_on_the_host(model: LoadedModel) -> bool:
     """Builds each long RoPE table again, on the host."""
     import torch
+
+    from ....hpu import hpu_execution
 
     for rope in model.having("cos_sin_cache"):
         if len(table := rope.cos_sin_cache) > _ACCURATE_POSITIONS:

@@ -40,11 +40,11 @@ def read_own_slots(call: Call, runner: Runner, contents: Any) -> Any:
     return batch
 
 
-@FAULT.around(RUNNER, "warmup_model")
-def warm_up(call: Call, runner: Runner) -> Any:
+@FAULT.around(RUNNER, "initialize_kv_cache")
+def warm_up(call: Call, runner: Runner) -> None:
     """Compiles the ops that clear slots, on the block that no request gets."""
+    call()
     _clear(runner, 0, 1)
-    return call()
 
 
 def _padded_with_the_first(runner: Runner, own: list[int], padded: Any) -> Any:
