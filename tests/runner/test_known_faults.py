@@ -203,13 +203,16 @@ def _error_in_the_rope_table(llm):
 
 @modelled
 @pytest.mark.skipif(VLLM >= (0, 30), reason="this release builds the table on the host")
-@pytest.mark.parametrize("is_on", [True, False], ids=["on", "off"])
-def test_far_positions(is_on, tmp_path):
+@pytest.mark.parametrize("mode", ["eager", "lazy", "compiled", "off"])
+def test_far_positions(mode, tmp_path):
     family = replace(FAMILIES["Qwen3"], settings={"max_position_embeddings": 140_000})
     options = {"max_model_len": 140_000, "num_gpu_blocks_override": 1100}
-    env = {OFF: "" if is_on else "far_positions"}
+    options["enforce_eager"], is_on = mode != "lazy", mode != "off"
+    env = {"lazy": LAZY, "off": {OFF: "far_positions"}}.get(mode)
     with family.serve(family.build(tmp_path), env, before=_with_the_cards_cosine, **options) as it:
         error = it.run(_error_in_the_rope_table)
+        if mode == "compiled":
+            it.run(_compile_the_layers)
         assert error < 0.005 if is_on else error > 0.9
         it.score((PROMPT, 1), max_tokens=1)
         if not is_on:
