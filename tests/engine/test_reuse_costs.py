@@ -6,6 +6,7 @@ import pytest
 from vllm.lora.request import LoRARequest
 
 from tests.engine.loop import BLOCK, Loop
+from tests.runner.environment import VLLM
 from tests.support.models import prompt_of
 from vllm_gaudi_logprobs.plugin.scheduler import reuse
 
@@ -85,6 +86,8 @@ def test_a_request_that_waits_keeps_its_adapters_slot(new_loop):
 def test_requests_whose_adapter_has_no_slot_are_not_hashed_in_every_step(new_loop, has_writer):
     loop = new_loop(budget=400, adapters_kept=3 if has_writer else 2)
     if has_writer:
+        if loop._depth == 2 and VLLM >= (0, 36):
+            pytest.skip("this vLLM keeps the slot for a writer in flight, so the queue runs")
         loop.add("writer", PREFIX, 1, lora=ADAPTERS[0])
         loop.step()
     for number in (1, 2):

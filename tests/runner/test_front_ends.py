@@ -79,7 +79,8 @@ class TestRust:
     @pytest.fixture(scope="class")
     def server(self, llama):
         env = {"VLLM_USE_RUST_FRONTEND": "1", settings.MAX_HOST_MB: "2"}
-        with poisoned(llama.path, *WITH_TOKEN_ROUTE, **env, **ARRAYS) as server:
+        env |= ARRAYS if VLLM < (0, 36) else {}  # later releases refuse to start with both
+        with poisoned(llama.path, *WITH_TOKEN_ROUTE, **env) as server:
             yield server
 
     @pytest.mark.skipif(VLLM >= (0, 26), reason="this release can echo a prompt of ids")

@@ -21,7 +21,8 @@ def can_be_loaded() -> bool:
 
 
 def uses_rust_front_end() -> bool:
-    return os.environ.get("VLLM_USE_RUST_FRONTEND", "").strip() not in ("", "0")
+    """With "auto", vLLM 0.36 keeps its Python front end for a server that has our route."""
+    return os.environ.get("VLLM_USE_RUST_FRONTEND", "").strip() not in ("", "0", "auto")
 
 
 ARRAYS = Feature(
