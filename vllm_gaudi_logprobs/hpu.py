@@ -1,5 +1,7 @@
 """How Intel's PyTorch bridge wants device code to be run."""
 
+from typing import Any
+
 from .scoring.device import Execution
 
 
@@ -18,6 +20,12 @@ def hpu_execution(*, may_compile: bool) -> Execution:
     if is_lazy():  # Dynamo is off; the bridge fuses each graph itself
         return Execution(launch_the_graph)
     return Execution(drain_the_op_threads, "hpu_backend" if may_compile else None)
+
+
+def fused_attention(*arguments: Any) -> Any:
+    from habana_frameworks.torch.hpex.kernels import FusedSDPA
+
+    return FusedSDPA.apply(*arguments)
 
 
 def is_lazy() -> bool:

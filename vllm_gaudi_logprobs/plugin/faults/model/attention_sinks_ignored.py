@@ -19,15 +19,14 @@ def _kernels(model: LoadedModel) -> list[Any]:
 def _keeps_sinks(model: LoadedModel) -> bool:
     """Every logit is 0 and every value is 1, so a sink of 30 should bring the output to 0."""
     import torch
-    from habana_frameworks.torch.hpex.kernels import FusedSDPA
 
-    from ....hpu import hpu_execution
+    from ....hpu import fused_attention, hpu_execution
 
     def probe() -> bool:
         host = torch.zeros(1, 8, 128, 64), torch.ones(1, 8, 128, 64), torch.full((8,), 30.0)
         zeros, ones, sinks = (x.to(model.config.dtype).to(model.runner.device) for x in host)
         options = (None, 0.0, True, 1.0, "fast", True, None, "right", False, False, (-1, -1))
-        return bool((FusedSDPA.apply(zeros, zeros, ones, *options, sinks).cpu().abs() < 0.5).all())
+        return bool((fused_attention(zeros, zeros, ones, *options, sinks).cpu().abs() < 0.5).all())
 
     execution = hpu_execution(may_compile=False)
     execution.settle()
