@@ -78,9 +78,19 @@ def assert_refused(output, fault):
     assert "(known_fault)" in end.stop_reason and f" {fault}: " in end.stop_reason
 
 
-def qwen_processor(tokenizer):
+def _add_qwens_marks(tokenizer):
     names = ("vision_start", "vision_end", "video_pad", "image_pad")
     tokenizer.add_tokens([f"<|{name}|>" for name in names], special_tokens=True)
+
+
+def qwen3_processor(tokenizer):
+    _add_qwens_marks(tokenizer)
+    images = transformers.Qwen2VLImageProcessor(min_pixels=64**2, max_pixels=448**2, patch_size=16)
+    return transformers.Qwen3VLProcessor(images, tokenizer, transformers.Qwen3VLVideoProcessor())
+
+
+def qwen_processor(tokenizer):
+    _add_qwens_marks(tokenizer)
     images = transformers.Qwen2VLImageProcessor(min_pixels=112**2, max_pixels=336**2)
     return transformers.Qwen2_5_VLProcessor(images, tokenizer, transformers.Qwen2VLVideoProcessor())
 

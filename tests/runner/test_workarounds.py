@@ -3,26 +3,29 @@
 So a case that no longer fails that way shows that upstream has fixed the fault.
 """
 
+import random
 import re
+from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
 
 import pytest
+from PIL import Image
 
 from tests.runner import checkpoints, probes
 from tests.runner.adapters import RANK, make_adapter
-from tests.runner.environment import LAZY
+from tests.runner.environment import LAZY, VLLM
 from tests.runner.events import (
     add,
     limit_chunks,
     limit_steps,
     preempt,
     reset,
+    scheduler_of,
     soil_kv_cache,
     steps,
     until_decoding,
 )
-from tests.runner.families import FAMILIES, accepted, assert_refused
+from tests.runner.families import FAMILIES, accepted, assert_refused, qwen3_processor
 from tests.runner.harness import NGRAM, Engine
 from tests.support.checks import BF16
 from tests.support.models import Checkpoint, prompt_of
@@ -35,6 +38,8 @@ FUSED_ATTENTION = {"VLLM_PROMPT_USE_FUSEDSDPA": "1"}
 SHORT = prompt_of(40)
 WRONG_SAMPLE = "a wrong token|sampled logprob is off"
 SAMPLED = {"max_tokens": 4, "logprobs": 0}
+ENDED_BY_0_28 = "reset_with_a_token|batched_prefill_stops_a_hybrid|cut_stops_a_hybrid_model$"
+BEGUN_BY_0_28 = "__short_chunks|__before_an_image"
 # Without one of these, scored requests are refused unless the fault is accepted.
 REFUSING = {name for name in WORKAROUNDS if re.match("window_|merged_|decode_padding", name)}
 
@@ -94,6 +99,9 @@ def assert_right_with_a_window(engine):
 
 ALL_WINDOWS = {"model": FAMILIES["Mistral v0.1"].build, "max_num_batched_tokens": 512}
 HYBRID = {"enable_prefix_caching": True, "max_num_batched_tokens": 1024}
+SHORT_CHUNKS = {"long_prefill_token_threshold": 50}
+ONE_IMAGE = {"limit_mm_per_prompt": {"image": 1, "video": 0}}
+HYBRID_WITH_IMAGES = replace(FAMILIES["Qwen3.5"], processor=qwen3_processor)
 BATCHED = {"VLLM_PROMPT_BS_BUCKET_MAX": "2"}
 
 
@@ -136,6 +144,56 @@ def decode_padding_in_a_live_block(engine, folder):
 def cut_stops_a_hybrid_model(engine, folder):
     done = engine.score(*((prompt_of(length), 1) for length in (400, 520, 200, 101)), max_tokens=1)
     assert list(done.schedule[0]) == ["r0", "r1", "r2"]  # there was room for 56 tokens of the last
+
+
+@case("context_lens", model=FAMILIES["Qwen3-Next"].build, **HYBRID, **SHORT_CHUNKS)
+def cut_stops_a_hybrid_model__short_chunks(engine, folder):
+    done = engine.score((prompt_of(400), 1), max_tokens=1)
+    assert done.schedule[0] == {"r0": (0, 128)}
+
+
+def _add_images(llm, done):
+    from vllm import SamplingParams
+
+    for seed in range(2):
+        image = Image.frombytes("RGB", (448, 448), random.Random(seed).randbytes(3 * 448**2))
+        text = f"{seed}{'a' * 150}<|vision_start|><|image_pad|><|vision_end|> It shows noise."
+        inputs = {"prompt": text, "multi_modal_data": {"image": image}}
+        params = SamplingParams(prompt_logprobs=1, max_tokens=1)
+        llm.llm_engine.add_request(f"image{seed}", inputs, params)
+
+
+def _limit_the_encoder(llm, done):
+    scheduler_of(llm).max_num_encoder_input_tokens = 200  # room for one image in a step
+
+
+@case("context_lens", FUSED_ATTENTION, HYBRID_WITH_IMAGES.build, **HYBRID, **ONE_IMAGE)
+def cut_stops_a_hybrid_model__before_an_image(engine, folder):
+    cut = engine.play(_limit_the_encoder, _add_images)
+    assert cut.schedule[0]["image1"] == (0, 128)
+    whole = engine.play(_add_images)  # the encoder has kept both images
+    assert whole.schedule[0]["image1"] == (0, 256)
+    ids = cut["image1"].prompt_token_ids[-10:]  # the text after the image
+    scores = [
+        [at[token].logprob for at, token in zip(it.prompt_logprobs[-10:], ids, strict=True)]
+        for it in (cut["image1"], whole["image1"])
+    ]
+    assert scores[0] == pytest.approx(scores[1], abs=BF16)
+
+
+def _two_prompts(engine, folder):
+    done = engine.score((SHORT, 1), (prompt_of(45, 2), 1), max_tokens=1)
+    assert len(done.schedule[0]) == 2
+
+
+for _name, _family, _env, _caches, _symptom in [
+    ("caching", "Qwen3-Next", BATCHED, True, r"len\(contents.req_ids\) == 1"),
+    ("merged", "Qwen3-Next", MERGED, False, "out of bounds"),
+    ("mamba", "Granite 4-H", BATCHED, False, "padded_batch"),
+]:
+    _options = HYBRID | {"enable_prefix_caching": _caches}
+    _case = (_two_prompts, _symptom, _env, FAMILIES[_family].build, _options)
+    CASES[f"batched_prefill_stops_a_hybrid_model__{_name}"] = _case
 
 
 @case("NaN", model=FAMILIES["Qwen3-Next"].build)
@@ -419,8 +477,10 @@ def empty_all_gather(engine, folder):
 def test_case(name, is_on, llama, tmp_path):
     scenario, symptom, env, model, options = CASES[name]
     checkpoint = model(tmp_path / "model") if model else llama
-    if (name, is_on) == ("reset_with_a_token_in_flight", False) and version("vllm") >= "0.28":
-        pytest.skip("vLLM 0.28 discards such a token in another way")
+    if not is_on and re.match(ENDED_BY_0_28, name) and VLLM >= (0, 28):
+        pytest.skip("upstream has ended this fault")
+    if re.search(BEGUN_BY_0_28, name) and VLLM < (0, 28):
+        pytest.skip("this vLLM does not make such a cut")
     off = "" if is_on else name.partition("__")[0]
     env = (env or {}) | {settings.WORKAROUNDS_OFF: off, settings.ACCEPT_FAULTS: off}
     with Engine(checkpoint, env, **options) as engine:

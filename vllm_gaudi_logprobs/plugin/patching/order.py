@@ -21,6 +21,7 @@ _FAULT_FILES = """
     scheduler.prefix_read_before_its_decode
     scheduler.reset_with_a_token_in_flight
     worker.all_logprobs_stop_the_engine
+    worker.batched_prefill_stops_a_hybrid_model
     worker.batched_prefill_stops_lora_and_eagle
     worker.corrupt_ids_in_sampled_logprobs
     worker.decode_padding_in_a_live_block

@@ -1,22 +1,45 @@
 """With prefix caching, a hybrid model's chunk must start at a multiple of its Mamba chunk.
 
-The runner asserts that, but a crowded step may cut a prompt's last block anywhere. This moves such
-a cut back, and leaves every other cut as it is.
+The runner asserts that. Yet before vLLM 0.28, a crowded step may cut a prompt's last block
+anywhere. From 0.28 on, a short chunk limit may cut anywhere, and so may an image that the encoder
+has no room for. This moves such a cut, and leaves every other cut as it is.
 """
+
+from typing import Any
 
 from ...patching.hooks import Call
 from ...patching.seams import MODEL_CONFIG, REQUEST, SCHEDULER, Request, Scheduler
 from .. import PULLS, Fault
 
+
+class _Cuts:
+    """The places where one scheduler may cut a prompt."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        config = vars(scheduler.vllm_config.model_config.hf_text_config)  # read as the runner does
+        self.size: int = config.get("mamba_chunk_size") or config.get("chunk_size") or 128
+        if 0 < scheduler.scheduler_config.long_prefill_token_threshold < self.size:
+            scheduler.scheduler_config.long_prefill_token_threshold = self.size
+        if scheduler.max_num_scheduled_tokens < self.size:
+            self.size = 1  # no step has room for a Mamba chunk, so a request would wait for ever
+
+    def moved_back(self, request: Request, start: int, tokens: int) -> int:
+        """The most of these tokens after which the runner can go on."""
+        if start + tokens >= max(request.num_prompt_tokens, request.num_tokens - 1):
+            return tokens
+        return max(0, tokens - (start + tokens) % self.size)
+
+
 FAULT = Fault(
     "cut_stops_a_hybrid_model",
-    "on a hybrid model with prefix caching, a crowded step stops the engine",
+    "on a hybrid model with prefix caching, a prompt that is cut may stop the engine",
     {
         MODEL_CONFIG: "hf_text_config",
         REQUEST: "num_tokens",
-        SCHEDULER: "max_num_scheduled_tokens scheduler_config",
+        SCHEDULER: "max_num_scheduled_tokens need_mamba_block_aligned_split scheduler_config",
         "vllm.config.scheduler:SchedulerConfig": "long_prefill_token_threshold",
     },
+    for_scheduler=lambda it: _Cuts(it) if it.need_mamba_block_aligned_split else None,
     upstream=f"{PULLS}1890",
 )
 
@@ -24,23 +47,26 @@ FAULT = Fault(
 @FAULT.around(SCHEDULER, "_mamba_block_aligned_split")
 def cut_between_mamba_chunks(
     call: Call,
-    scheduler: Scheduler,
+    cuts: _Cuts,
     request: Request,
     num_new_tokens: int,
     num_new_local_computed_tokens: int = 0,
     num_external_computed_tokens: int = 0,
 ) -> int:
     """Cuts a hybrid model's prompt only where the runner can go on from."""
-    config = vars(scheduler.vllm_config.model_config.hf_text_config)
-    size: int = config.get("mamba_chunk_size") or config.get("chunk_size") or 128  # as the runner
     hit = num_new_local_computed_tokens + num_external_computed_tokens
     start: int = request.num_computed_tokens + hit
-    prefill_end = max(request.num_prompt_tokens, request.num_tokens - 1)
     tokens: int = call()
-    limit = scheduler.scheduler_config.long_prefill_token_threshold or size
-    if min(limit, scheduler.max_num_scheduled_tokens) < size:
-        return tokens  # no step has room for a Mamba chunk, so the request would wait for ever
-    for count in (tokens, num_new_tokens):
-        if start + count >= prefill_end or (start + count) % size == 0:
-            return count
-    return max(0, num_new_tokens - (start + num_new_tokens) % size)
+    is_sound = cuts.moved_back(request, start, tokens) == tokens
+    return tokens if is_sound else cuts.moved_back(request, start, num_new_tokens)
+
+
+@FAULT.around(SCHEDULER, "_try_schedule_encoder_inputs")
+def cut_before_an_image(
+    call: Call, cuts: _Cuts, request: Request, num_computed_tokens: int, num_new_tokens: int
+) -> Any:
+    """Does the same where the encoder has no room for a prompt's next image."""
+    inputs, tokens, *rest = call()
+    if tokens < num_new_tokens:
+        tokens = cuts.moved_back(request, num_computed_tokens, tokens)
+    return inputs, tokens, *rest

@@ -46,7 +46,8 @@ class HPUModelRunner:
         self.input_ids_cpu, self.input_ids_hpu = torch.zeros(1), torch.zeros(1)
         self.sliding_window, self.model_has_chunked_attention = None, False
         self.interleaved_sliding_window, self._compact_gdn_group_ids = False, set()
-        self.kv_caches, self.num_mamba_like_layers = [], 0
+        self.kv_caches, self.num_mamba_like_layers, self.num_gdn = [], 0, 0
+        self.use_prefix_caching = vllm_config.cache_config.enable_prefix_caching
         self.is_driver_worker, self.supports_mm_inputs = True, False
         self.max_num_batched_tokens = vllm_config.scheduler_config.max_num_batched_tokens
         self.sampler = Sampler()
