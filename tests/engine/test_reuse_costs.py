@@ -86,7 +86,7 @@ def test_a_request_that_waits_keeps_its_adapters_slot(new_loop):
 def test_requests_whose_adapter_has_no_slot_are_not_hashed_in_every_step(new_loop, has_writer):
     loop = new_loop(budget=400, adapters_kept=3 if has_writer else 2)
     if has_writer:
-        if loop._depth == 2 and VLLM >= (0, 36):
+        if loop._depth == 2 and VLLM >= (0, 33):
             pytest.skip("this vLLM keeps the slot for a writer in flight, so the queue runs")
         loop.add("writer", PREFIX, 1, lora=ADAPTERS[0])
         loop.step()
