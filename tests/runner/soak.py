@@ -1,4 +1,8 @@
-"""Many clients at once against `vllm serve`, on loopback: python -m tests.runner.soak"""
+"""Many clients at once against `vllm serve`, on loopback: python -m tests.runner.soak
+
+Sixteen clients send 1,200 mixed requests to a small server. The run fails on a wrong score, a
+failed request, or 5% growth in the worker's memory after the third of ten rounds.
+"""
 
 import argparse
 import collections

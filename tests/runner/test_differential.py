@@ -1,6 +1,7 @@
 """The same random traffic on stock and with the plugin. Set TRAFFIC for a longer run.
 
-Wherever stock gives a request what it gives that request alone, so must the plugin.
+Wherever stock gives a request what it gives that request alone, so must the plugin. Seeded
+draws under async scheduling are exempt, since load changes those on stock too.
 """
 
 import collections

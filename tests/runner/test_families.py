@@ -1,6 +1,15 @@
 """The sweep: each family of tests/runner/families.py against transformers, however it is scheduled.
 
 A few families always run. `FAMILIES=all` runs every one, and `-s` shows the largest errors.
+
+Each model has two layers (Gemma 4 E has four), enlarged features and no remedy set. It runs in
+bf16, on the path for fused attention, with a stand-in for each kernel. Fixed schedules score a
+prompt in one chunk, in several, beside other prompts and decodes, on a reused prefix, and from a
+start offset. Seeded random schedules add crowded steps, preemption, aborts and a neighbour that
+gives NaN, with prefix caching on and off. `SCHEDULES` sets how many.
+
+A row must also reuse exactly the expected prefixes, mend the expected faults and refuse the
+expected requests.
 """
 
 import collections

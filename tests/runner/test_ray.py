@@ -1,4 +1,7 @@
-"""Tensor parallelism under vLLM's Ray executor, on one host."""
+"""Tensor parallelism under vLLM's Ray executor, on one host.
+
+Ray tries outside addresses when it starts, so this needs a network with loopback alone.
+"""
 
 import importlib.util
 import secrets

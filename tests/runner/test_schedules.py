@@ -1,4 +1,8 @@
-"""Random schedules on the real runner. Set SCHEDULES for a longer run, over every combination."""
+"""Random schedules on the real runner. Set SCHEDULES for a longer run, over every combination.
+
+A schedule is a seeded mix of shared prefixes, generating neighbours, drafts, failures, aborts,
+preemptions and new weights. A run fails unless each kind of event has happened.
+"""
 
 import collections
 import copy

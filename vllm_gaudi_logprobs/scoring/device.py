@@ -23,8 +23,9 @@ class Execution:
     def attempt(self, what: str, work: Callable[[], T]) -> T | None:
         """Run device code. If it fails, log why and return None, for raising stops the engine.
 
-        The bridge reports an error at some later call, so that call is made here. Callers settle
-        other code's ops beforehand, since this would swallow their errors too.
+        The bridge reports an error late: at the next launch in lazy mode, or at some later op in
+        eager mode. So such a call is made here. Callers settle other code's ops beforehand, since
+        this would swallow their errors too. Recovery must allocate nothing on the device.
         """
         try:
             result = work()
