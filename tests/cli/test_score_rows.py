@@ -140,6 +140,20 @@ def test_token_ids_need_no_tokenizer(score, refusal, llama, server, tmp_path):
     assert "line 1 (id 'a.jsonl:1'): token id 1000 is not" in refusal(path, "--model", llama.path)
 
 
+def test_later_windows_are_refused_if_no_tokenizer_tells_whether_they_need_bos(
+    score, refusal, llama, server, tmp_path
+):
+    path = chat.write(tmp_path / "a.jsonl", [{"input_ids": list(range(5, 25))}])
+    server.statuses = {"/tokenize": 400}
+    bare = chat.checkpoint(llama, tmp_path / "bare", shape=None)
+    for name, model in {"a": ("--url", server.url), "b": ("--model", bare.path)}.items():
+        assert score(path, *model, "--window", 20)["tokens"] == 19
+        assert "give --no-bos" in refusal(path, *model, "--window", 19)
+        saved = score(path, *model, "--window", 19, "--no-bos", "--output", tmp_path / name)
+        compared = score(path, *model, "--against", tmp_path / name)
+        assert compared["perplexity"] == pytest.approx(saved["perplexity"])
+
+
 def fingerprint(path, field=None):
     return Corpus(files.find([path], []), RowReader(field)).texts_sha256
 
