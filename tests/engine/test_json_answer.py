@@ -4,6 +4,7 @@ import asyncio
 import copy
 import http.client
 import json
+import socket
 import time
 import tracemalloc
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from vllm.logprobs import Logprob
 from tests.engine.front_end import (
     CHAT,
     COMPLETIONS,
+    HEADERS,
     TOKENS,
     VLLM,
     count,
@@ -141,6 +143,63 @@ def test_a_request_that_only_scores_never_waits_for_a_generation(start):
     assert firsts(front) == [21, 22]
     front.core.tokens_allowed = lambda request: 2
     assert all(json.load(client.getresponse())["choices"] for client in (generating, another))
+
+
+def test_a_request_that_only_scores_passes_one_that_waits_for_a_generation(start):
+    front = start()
+    front.core.tokens_allowed = lambda request: 1
+    clients = [front.send(COMPLETIONS, **echo(21, max_tokens=2))]
+    wait_until(lambda: front.core.running)
+    clients.append(front.send(COMPLETIONS, **echo(22, max_tokens=2)))
+    settle()
+    scoring = front.send(COMPLETIONS, **echo(23, length=3))
+    wait_until(lambda: firsts(front) == [21, 23])
+    front.core.tokens_allowed = lambda request: 2
+    assert all(json.load(client.getresponse())["choices"] for client in (scoring, *clients))
+
+
+def test_a_stream_that_stalls_before_its_last_echo_loses_its_share(start, monkeypatch):
+    monkeypatch.setattr(pacing, "STALL_SECONDS", 0.5)
+    front = start()
+    # The first sample's tokens fill the socket while the second one waits for a seat.
+    front.core.tokens_allowed = lambda request: 0 if request.request_id.startswith("1_") else 600
+    front.send(COMPLETIONS, **echo(21, length=9, stream=True, n=2, max_tokens=600))
+    wait_until(lambda: len(front.core.added) == 2)
+    wait_until(lambda: not (pending() or front.core.running))
+
+
+def test_vllms_own_part_of_an_answer_goes_out_in_small_writes(start, monkeypatch):
+    """Each write has a time limit, which a large one would turn into a lowest speed."""
+    front, sizes, send_in_time = start(), [], pacing.send_in_time
+
+    async def noting(send, message):
+        sizes.append(len(message.get("body", b"")))
+        await send_in_time(send, message)
+
+    monkeypatch.setattr(pacing, "send_in_time", noting)
+    monkeypatch.setattr(front.core, "_is_unread", lambda request: False)  # it is no stream
+    body = {"prompt": [21, 22], "prompt_logprobs": 1, "logprobs": 200, "max_tokens": 300}
+    assert len(front.post(COMPLETIONS, **body).json()["choices"][0]["logprobs"]["tokens"]) == 300
+    assert max(sizes) <= MIB // 4 < sum(sizes) / 2
+
+
+def test_a_request_does_not_inherit_the_answer_before_it_on_its_connection(start):
+    """uvicorn starts a pipelined request in the context of the one before it."""
+    front, wire = start(), ""
+    scored = {"prompt": [21, 22, 23], "max_tokens": 1, "prompt_logprobs": 1}
+    for path, body, then in [
+        (COMPLETIONS, {"prompt": [21]}, "keep-alive"),
+        ("/invocations", scored, "close"),
+    ]:
+        text = json.dumps(body)
+        headers = HEADERS | {"Host": "x", "Content-Length": len(text), "Connection": then}
+        lines = [f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+        wire += "\r\n".join([*lines, "", text])
+    with socket.create_connection(("127.0.0.1", front.port), timeout=60) as connection:
+        connection.sendall(wire.encode())
+        answer = json.loads(connection.makefile("rb").read().rpartition(b"\r\n\r\n")[2])
+    _, second, third = answer["choices"][0]["prompt_logprobs"]
+    assert "22" in second and "23" in third and not pending()
 
 
 def test_a_request_whose_model_is_swapped_while_it_waits_is_refused(start):

@@ -40,6 +40,18 @@ def test_the_cache_holds_at_most_twice_what_the_kv_cache_can_back(new_loop):
     assert loop.run()["a"].num_cached_tokens == 4 * BLOCK
 
 
+def test_a_chain_of_prefixes_holds_up_the_queue_no_longer_as_it_grows(new_loop):
+    """Each prompt extends the last by a block, as when a conversation is scored at every turn."""
+
+    def steps_for(links):
+        loop, text = new_loop(budget=4000, blocks=800, max_num_seqs=32), prompt_of(400)
+        for link in range(1, links + 1):
+            loop.add(str(link), text[: link * BLOCK + 2], 1)
+        return steps_until_done(loop, str(links))
+
+    assert steps_for(12) == steps_for(3) <= 6
+
+
 LATER = {  # the engine's options, and the length of each later prompt
     "KV blocks": ({"blocks": 18, "budget": 400}, [50] * 3),
     "seats": ({"max_num_seqs": 4, "budget": 400}, [9] * 5),

@@ -55,7 +55,6 @@ def _run(options: Namespace) -> int:
         habits = plan.habits(model, corpus)
         origin = plan.origin(options, corpus, model, habits, reference)
         origin = resume.continued(origin, output.origin if output else None, options.no_bos)
-        plan.check_windows(options, corpus, habits, origin)
         scorer = CorpusScorer(model, origin, habits, options.skip_failed)
         if output:
             resume.check(output, origin, corpus, scorer)

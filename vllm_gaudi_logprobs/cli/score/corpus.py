@@ -8,7 +8,7 @@ from typing import Any
 from .. import text
 from ..errors import CannotRun
 from . import files, tables
-from .contents import Content, TokenIds
+from .contents import Content
 from .files import File
 from .rows import Row, RowReader
 
@@ -30,7 +30,6 @@ class Corpus:
         self.documents, self.size, self.has_integer_ids = 0, 0, True
         self.kinds: set[type[Content]] = set()
         self.largest = 0, ""  # a document's size and place
-        self.most_ids = 0, ""  # the same for the longest list of token ids, by its length
         texts, ids = hashlib.sha256(), hashlib.sha256()
         for document in self:
             content = document.content
@@ -39,8 +38,6 @@ class Corpus:
             self.has_integer_ids &= isinstance(document.id, int)
             self.kinds.add(type(content))
             self.largest = max(self.largest, (document.size, document.place))
-            if isinstance(content, TokenIds):
-                self.most_ids = max(self.most_ids, (len(content.ids), document.place))
             # Saved folders record these hashes, so what goes into them must never change.
             texts.update(f"{content.TAG}{document.size}:".encode() + content.to_bytes())
             ids.update(f"{document.id!a},".encode())

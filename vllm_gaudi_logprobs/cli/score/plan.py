@@ -133,17 +133,6 @@ def origin(
     )
 
 
-def check_windows(options: Namespace, corpus: Corpus, habits: Habits, origin: Origin) -> None:
-    """Only a tokenizer tells whether later windows need a BOS token, and a guess gives nonsense."""
-    is_settled = options.no_bos or origin.against or origin.row_rules < VERSION
-    length, place = corpus.most_ids
-    if not (is_settled or habits.probe_ids) and length > origin.window:
-        raise CannotRun(
-            f"{place} needs several windows, but no tokenizer tells whether those of "
-            f"{origin.model} start with a BOS token; give --no-bos if they do not"
-        )
-
-
 def _bos(options: Namespace, model: Model, habits: Habits, saved: Origin | None) -> int | None:
     if options.bos_token is not None:
         tokens = model.tokenizer.tokenize(options.bos_token, add_special_tokens=False)

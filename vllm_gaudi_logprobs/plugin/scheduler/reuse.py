@@ -39,6 +39,7 @@ class _Trusted:
     is_ending: bool = False  # its last chunk is scheduled, so it ends within two steps
     awaited: Callable[[], Request | None] = lambda: None  # a weak reference to whom it waits for
     blocks_awaited: int = 0
+    waits_left: int = 2  # one for an exam's examples, and one for a question's own text
 
 
 class Reuse:
@@ -133,6 +134,8 @@ class Reuse:
 
     def _finds_writer(self, request: Request, trusted: _Trusted) -> bool:
         """A request waits again only for a longer prefix, so failing writers cannot hold it up."""
+        if not trusted.waits_left:  # or a chain of prefixes would run one link at a time
+            return False
         ask = trusted.pending.ask
         for index in reversed(range(trusted.blocks_awaited, self._usable_blocks(request))):
             writer = self._writers.get(request.block_hashes[index])
@@ -141,6 +144,7 @@ class Reuse:
                 has_rows = theirs.start <= position and serves(theirs, ask)
                 if has_rows or position + self._block <= ask.start:
                     trusted.awaited, trusted.blocks_awaited = weakref.ref(writer), index + 1
+                    trusted.waits_left -= 1
                     return True
         return False
 

@@ -46,8 +46,7 @@ class Budget:
 
     def _admit(self) -> None:
         max_bytes = settings.load().max_pending_mb * 2**20
-        while self._waiting:
-            share = next(iter(self._waiting))
+        while share := self._next(max_bytes):
             # A request that only scores never waits for another's generation to end.
             others = self._pending_bytes - (0 if share.is_lasting else self._lasting_bytes)
             if others and self._pending_bytes + share.nbytes > max_bytes:
@@ -56,6 +55,14 @@ class Budget:
             self._count(share, share.nbytes)
             share.admitted.set()
         metrics().pending_bytes.set(self._pending_bytes)
+
+    def _next(self, max_bytes: int) -> Share | None:
+        """The first that waits. If it must wait for a generation, those that only score pass it."""
+        first = next(iter(self._waiting), None)
+        lasting = self._lasting_bytes
+        if first and first.is_lasting and lasting and lasting + first.nbytes > max_bytes:
+            return next((share for share in self._waiting if not share.is_lasting), None)
+        return first
 
     def _count(self, share: Share, nbytes: int) -> None:
         self._pending_bytes += nbytes

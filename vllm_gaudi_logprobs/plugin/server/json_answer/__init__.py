@@ -49,6 +49,10 @@ class JsonAnswer:
         self._marked: list[_Marked] = []
         self._unsent: Counter[PromptScores] = Counter()  # in a stream: each prompt's echoes to come
 
+    @property
+    def holds_scores(self) -> bool:
+        return bool(self._unsent)
+
     @functools.cached_property
     def _secret(self) -> str:
         return secrets.token_hex(16)

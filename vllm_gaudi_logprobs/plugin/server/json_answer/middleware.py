@@ -12,7 +12,7 @@ from ..pacing import PacedResponse, Parts, Stalled, in_turns, send_in_time
 from . import JsonAnswer, current
 
 _ROUTES = ("/v1/completions", "/v1/chat/completions", "/inference/v1/generate")
-_BYTES_AT_ONCE = 2**16
+_LEAST_BYTES, _MOST_BYTES = 2**16, 2**18  # of one write
 
 
 class Middleware:
@@ -20,6 +20,7 @@ class Middleware:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        current.set(None)  # uvicorn may start a request in the context of the one before it
         within = http.current.get()
         if not (within and scope.get("path", "").endswith(_ROUTES)):
             return await self._app(scope, receive, send)
@@ -34,6 +35,8 @@ class Middleware:
                 with closing(_joined(answer.fill(message["body"]))) as parts:
                     async for part in in_turns(parts):
                         await send_in_time(send, {**message, "body": part})
+            elif answer.holds_scores:
+                await send_in_time(send, message)
             else:
                 await send(message)
 
@@ -61,7 +64,7 @@ async def _send_whole(
     headers = [pair for pair in start["headers"] if pair[0] != b"content-length"]
     with closing(_joined(answer.fill(body))) as parts:
         first = next(parts)
-        if len(first) < _BYTES_AT_ONCE:  # that is all
+        if len(first) < _LEAST_BYTES:  # that is all
             await send({**start, "headers": [(b"content-length", b"%d" % len(first)), *headers]})
             return await send({"type": "http.response.body", "body": first})
         response = PacedResponse(part for part in itertools.chain([first], parts))
@@ -70,12 +73,12 @@ async def _send_whole(
 
 
 def _joined(parts: Parts) -> Parts:
-    """Each but the last has at least `_BYTES_AT_ONCE`, since every write has its cost."""
+    """Joins small parts, since each write has a cost, and cuts large ones, as it has a deadline."""
     held = b""
     with closing(parts):
         for part in parts:
             held += part
-            if len(held) >= _BYTES_AT_ONCE:
-                yield held
+            if len(held) >= _LEAST_BYTES:
+                yield from (held[at : at + _MOST_BYTES] for at in range(0, len(held), _MOST_BYTES))
                 held = b""
     yield held
