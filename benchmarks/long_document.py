@@ -29,6 +29,7 @@ def random_scores(prompt: list[int], start: int, chosen: Array | None) -> tuple[
     random, shape = np.random.default_rng(prompt[-1]), (len(prompt) - 1 - start, TOP)
     ids = random.integers(VOCABULARY, size=shape, dtype=np.int32)
     top = -4 - random.random(shape, np.float32)
+    ids += VOCABULARY  # no target is among them, so no score can contradict another
     return Scores(top[:, 1], ids[:, 1], ids, top, -top[:, 2]), top
 
 
@@ -41,7 +42,7 @@ def run(arguments: list[str]) -> float:
     model.tokenizer = SimpleNamespace(tokenize=lambda *_: [], detokenize=lambda _: "")
     models.connect = lambda *_: model
     with contextlib.redirect_stdout(io.StringIO()):
-        if cli.main(["score", "--url", "unused", *arguments]):
+        if cli.main(["score", "--url", "unused", "--no-bos", *arguments]):
             raise RuntimeError("score failed")
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 

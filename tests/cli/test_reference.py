@@ -1,7 +1,11 @@
 """The transformers reference: its attention, its memory, and FP8 checkpoints."""
 
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
 import tempfile
 from types import SimpleNamespace
 
@@ -213,3 +217,16 @@ def test_fp8_weights_that_would_be_misread_are_refused(
     (path / "config.json").write_text(json.dumps(config))
     code, summary = verify(llama, "--reference-model", path)
     assert code == 2 and cause in summary["error"]
+
+
+def test_sigterm_leaves_no_weights_on_disk(llama, tmp_path):
+    script = (
+        "import os, signal, sys\n"
+        "from vllm_gaudi_logprobs.cli import local, main\n"
+        "local.Checkpoint.references = lambda *given: os.kill(os.getpid(), signal.SIGTERM)\n"
+        "main(sys.argv[1:])"
+    )
+    command = [sys.executable, "-c", script, "verify", "--model", llama.path]
+    ended = subprocess.run(command, env=os.environ | {"TMPDIR": str(tmp_path)}, check=False)
+    assert not list(tmp_path.glob("vllm-gaudi-logprobs-*"))
+    assert ended.returncode == 128 + signal.SIGTERM

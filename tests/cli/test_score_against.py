@@ -280,3 +280,20 @@ def test_a_head_with_less_padding(score, llama, coarse, corpus, texts, saved, wh
     _, bound, _, agrees = oracle.divergences(llama, narrow, texts, 400, 300, top=20)
     assert summary["kl"] == pytest.approx(bound.mean().item(), rel=1e-3)
     assert summary["top1_agreement"] == pytest.approx(agrees.double().mean().item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("wrong", ["the best token's", "the last row's"])
+def test_a_server_whose_targets_contradict_its_top_tokens_gets_no_pass(
+    command, server, corpus, saved, wrong
+):
+    """The KL reads only the top tokens, so it would be 0."""
+
+    def spoil(answer):
+        if answer["top_logprobs"].shape[1]:
+            best, shifted = answer["top_logprobs"][:, 0].clone(), answer["logprobs"].roll(1)
+            answer["logprobs"] = best if wrong == "the best token's" else shifted
+
+    server.spoil_arrays = spoil
+    flags = ("--url", server.url, "--against", saved, "--max-kl", 0.01)
+    code, summary = command("score", corpus, *flags)
+    assert code == 1 and "contradict" in summary["error"]

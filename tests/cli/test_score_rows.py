@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from tokenizers.processors import TemplateProcessing
 
 from tests.cli import chat, oracle
 from tests.cli.fake_server import ARRAYS, FakeServer
@@ -270,6 +271,75 @@ def test_the_usual_forms_of_training_data():
     for pair in (chat.ROWS["lists"], chat.ROWS["strings"]):
         row = {"prompt": pair["prompt"], "chosen": pair["completion"], "rejected": None}
         assert chat.content(row, "chosen") == chat.content(pair, "completion") == chat.content(pair)
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"response_mask": [1, 1]},
+        {"action_mask": [0, 1, 1]},
+        {"shift_labels": [-100, 3, 4]},
+        {"prompt_length": 2},
+    ],
+)
+def test_a_hint_of_another_length_is_refused_unless_labels_decide(
+    score, refusal, server, tmp_path, field
+):
+    path, flags = tmp_path / "a.parquet", ("--url", server.url)
+    row = {"input_ids": [1, 2, 3, 4]} | field
+    pq.write_table(pa.Table.from_pylist([row]), path)
+    assert f"{next(iter(field))!r} may say which tokens count" in refusal(path, *flags)
+    pq.write_table(pa.Table.from_pylist([row | {"labels": [-100, -100, 3, 4]}]), path)
+    assert score(path, *flags)["tokens"] == 2
+
+
+@pytest.mark.parametrize("name", ["trainable", "loss_weight", "should_train", "train", "weight"])
+def test_another_mark_on_a_message_or_its_part_is_refused(name):
+    question, answer = chat.said("a", "b")
+    part = {"type": "text", "text": "b"}
+    answers = [answer | {"content": [part | {name: 0}]}] + [answer | {name: 0}] * (name != "weight")
+    for marked in answers:
+        with pytest.raises(ValueError, match=f"has '{name}'"):
+            chat.content({"messages": [question, marked]})
+    harmless = answer | {"constraints": "", "glossary": "", "content": [part | {name: None}]}
+    plain = chat.content({"messages": [question, answer]})
+    assert chat.content({"messages": [question, harmless]}) == plain
+
+
+@pytest.mark.parametrize("prompt", [{}, {"prompt": "c"}])
+@pytest.mark.parametrize("other", ["Bad", "Good"])
+def test_what_chosen_and_rejected_share_is_their_prompt(tmp_path, prompt, other):
+    chosen, rejected = (chat.said("a", "b", "c", answer) for answer in ("Good", other))
+    expected = chat.write(tmp_path / "a.jsonl", [{"prompt": chosen[:3], "completion": chosen[3:]}])
+    row = prompt | {"chosen": chosen, "rejected": rejected}
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
+    assert fingerprint(tmp_path / "a.parquet", "chosen") == fingerprint(expected)
+
+
+def test_an_answer_under_an_unknown_role_is_not_skipped(score, refusal, server, tmp_path):
+    def corpus(role):
+        talk = [{"from": "human", "value": "Q"}, {"from": role, "value": "Answer"}]
+        rows = [{"conversations": talk}, {"messages": chat.CHAT}, {"messages": chat.said("a")}]
+        return chat.write(tmp_path / "a.jsonl", rows), "--url", server.url
+
+    assert score(*corpus("Chatbot")) == score(*corpus("bing")) == score(*corpus("gpt"))
+    assert "the role 'tutor'" in refusal(*corpus("tutor"))
+
+
+def test_a_tokenizer_that_starts_with_two_tokens(score, refusal, llama, tmp_path):
+    """GLM-4's starts with `[gMASK]<sop>`."""
+    with FakeServer(chat.checkpoint(llama, tmp_path / "model")) as server:
+        marks = server.tokenizer.convert_ids_to_tokens([0, 1])
+        server.tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+            single=[*marks, "$A"], special_tokens=list(zip(marks, (0, 1), strict=True))
+        )
+
+        def corpus(text):
+            return chat.write(tmp_path / "a.jsonl", [{"text": text}]), "--url", server.url
+
+        assert score(*corpus("".join(marks) + "hello")) == score(*corpus("hello"))
+        assert "give --no-bos" in refusal(*corpus("hello"), "--window", 4)
+        assert score(*corpus("hello"), "--window", 4, "--no-bos")["tokens"] == 5
 
 
 def test_a_mask_over_the_messages_is_refused_with_field_too():

@@ -3,6 +3,7 @@
 import argparse
 import io
 import math
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -42,6 +43,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from . import doctor  # it reads vLLM's source, which the other commands need not
 
         return doctor.run(options.json, options.verbose)
+    # Job schedulers stop a run with SIGTERM. As an exception, it lets `score` save its rows, and
+    # `verify` delete the weights that it has put on disk.
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         if options.command == "verify":
             code = verify.run(options)
@@ -56,6 +60,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         note("interrupted")
         return 130
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _verify_options(parser: argparse.ArgumentParser) -> None:

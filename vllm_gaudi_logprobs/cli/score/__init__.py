@@ -1,10 +1,8 @@
 """`score`: a corpus's perplexity, its scores on disk, and another model's distance from them."""
 
-import signal
-import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -45,7 +43,7 @@ def _run(options: Namespace) -> int:
         reference.require(texts_sha256=corpus.texts_sha256)
     saved = reference.origin if reference else None
 
-    with _orderly_exit(), claimed(options.output) if options.output else nullcontext() as output:
+    with claimed(options.output) if options.output else nullcontext() as output:
         if output and output.is_finished and options.max_kl:
             raise CannotRun(
                 f"{output.path} is finished, so --max-kl would judge an earlier run; "
@@ -55,7 +53,7 @@ def _run(options: Namespace) -> int:
         habits = plan.habits(model, corpus)
         origin = plan.origin(options, corpus, model, habits, reference)
         origin = resume.continued(origin, output.origin if output else None, options.no_bos)
-        scorer = CorpusScorer(model, origin, habits, options.skip_failed)
+        scorer = CorpusScorer(model, origin, habits, options.skip_failed, options.no_bos)
         if output:
             resume.check(output, origin, corpus, scorer)
         likelihood = Likelihood(habits.bos_text if origin.row_rules == VERSION else "")
@@ -91,16 +89,6 @@ def _run(options: Namespace) -> int:
         report.plot(comparison.counts, summary, options)
     report.show(summary, options.max_kl, options.json)
     return 0 if summary["ok"] else 1
-
-
-@contextmanager
-def _orderly_exit() -> Iterator[None]:
-    """Job schedulers stop a run with SIGTERM. As an exception, it lets the writer save its rows."""
-    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def _model(options: Namespace, wanted: models.Wanted) -> models.Model:

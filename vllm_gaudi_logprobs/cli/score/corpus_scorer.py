@@ -56,8 +56,13 @@ _Piece = tuple[Task, Encoded, Window | None]  # a document with nothing to score
 
 
 class CorpusScorer:
-    def __init__(self, model: Model, origin: Origin, habits: Habits, skip_failed: bool) -> None:
+    def __init__(
+        self, model: Model, origin: Origin, habits: Habits, skip_failed: bool, no_bos: bool
+    ) -> None:
         self._model, self._origin, self._skip = model, origin, skip_failed
+        has_saved_rules = origin.against or origin.row_rules < VERSION
+        is_settled = no_bos or origin.later_bos is not None or has_saved_rules
+        self._doubt = None if is_settled else habits.doubt
         self._encoder = Encoder(model.tokenizer, habits, origin.turns, origin.bos)
         self._note_once = cache(note)
 
@@ -159,6 +164,11 @@ class CorpusScorer:
         if not len(tokens.positions):
             yield task, tokens, None
         for window in self._windows(tokens):
+            if window.begin and self._doubt:
+                raise CannotRun(
+                    f"{task.document.place} needs later windows, but {self._doubt}; "
+                    "split it, or give --no-bos to score them as they are"
+                )
             yield task, tokens, window
 
     def _score(self, piece: _Piece) -> Scores | None:
@@ -194,7 +204,10 @@ class CorpusScorer:
         scores, chosen = self._model.score(prompt, start, padded)
         scores = scores.rows(kept)
         scores.check()
-        return scores, None if chosen is None else chosen[kept]
+        if ids is None or chosen is None:
+            return scores, None
+        scores.check_targets(np.array(prompt)[rows + 1], ids, chosen[kept])
+        return scores, chosen[kept]
 
     @contextmanager
     def _attempt(self, task: Task) -> Iterator[None]:

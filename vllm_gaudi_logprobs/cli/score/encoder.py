@@ -25,8 +25,8 @@ class Habits:
     """What a fixed text shows of a tokenizer. The defaults stand for a model that has none."""
 
     probe_ids: list[int] | None = None
-    added_bos: int | None = None  # the one token that it puts before a text
-    bos_text: str = ""  # that token, as a rendered text spells it
+    added_at_the_start: tuple[int, ...] = ()  # the tokens that it puts before a text
+    bos_text: str = ""  # those, as a rendered text spells them
     added_at_the_end: int = 0  # how many tokens it puts after a text
 
     @classmethod
@@ -34,9 +34,20 @@ class Habits:
         full, bare = (tokenizer.tokenize(_PROBE, flag) for flag in (True, False))
         added = len(full) - len(bare)
         before = next((n for n in range(added + 1) if full[n : n + len(bare)] == bare), added)
-        if before != 1:
-            return cls(full or None, added_at_the_end=added - before)
-        return cls(full, full[0], tokenizer.detokenize(full[:1]), added - before)
+        text = tokenizer.detokenize(full[:before]) if before > 0 else ""
+        return cls(full or None, tuple(full[: max(before, 0)]), text, added - before)
+
+    @property
+    def added_bos(self) -> int | None:
+        return self.added_at_the_start[0] if len(self.added_at_the_start) == 1 else None
+
+    @property
+    def doubt(self) -> str | None:
+        """Why it is unknown how a later window must start. A wrong guess gives nonsense."""
+        if not self.probe_ids:
+            return "no tokenizer tells whether they start with a BOS token"
+        count = len(self.added_at_the_start)
+        return f"they cannot start with the tokenizer's {count} tokens" if count > 1 else None
 
 
 class Encoder:
@@ -71,8 +82,8 @@ class Encoder:
 
     def _tokenize(self, text: str) -> list[int]:
         """A text that a chat template rendered has its BOS token already."""
-        tokens = self._tokenizer.tokenize(text)
-        return tokens[1:] if tokens[:2] == [self._habits.added_bos] * 2 else tokens
+        tokens, start = self._tokenizer.tokenize(text), list(self._habits.added_at_the_start)
+        return tokens[len(start) :] if tokens[: 2 * len(start)] == 2 * start else tokens
 
     def _joint(self, alone: list[int], joined: list[int]) -> int:
         """The place in `joined` of the first token that reaches beyond the prompt, `alone`."""

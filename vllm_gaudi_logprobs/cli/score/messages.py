@@ -4,6 +4,7 @@ A local run then renders the same tokens as a server. A bad value raises ValueEr
 """
 
 import json
+import re
 import unicodedata
 from typing import Any
 
@@ -14,8 +15,9 @@ _LABELS = ("name", "tool_call_id")
 _ROLES = {"system": "system", "user": "user", "human": "user", "tool": "tool"}
 _ROLES |= {"observation": "tool"}
 _ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant")
+_ROLES |= dict.fromkeys(("chatbot", "bing", "bard"), "assistant")
 # Other trainers read these fields, so a figure that ignored them would not be the trainer's.
-_LIKE_WEIGHT = ("train", "training", "train_detail", "loss", "loss_scale", "masked")
+_LIKE_WEIGHT = re.compile(r"(^|_)(train|loss)|mask|weight")
 _LIKE_CALLS = ("function_call", "function_calls", "tool_responses")
 
 
@@ -40,9 +42,14 @@ def with_usual_names(given: Message) -> Message:
         found["role"] = _ROLES.get(plain, role)
         if plain not in _ROLES and _ROLES.get(plain.strip("0123456789")) == "assistant":
             raise ValueError(f"a message has the role {role!r}; rename it to 'assistant'")
+    marks = [name for name in found if name != "weight"]
+    for part in found["content"] if isinstance(found.get("content"), list) else ():
+        marks += [name for name in part if part[name] is not None] if isinstance(part, dict) else []
+    if mark := next(filter(_LIKE_WEIGHT.search, marks), None):
+        raise ValueError(
+            f"a message has {mark!r}; say whether the whole message counts by its 'weight', 0 or 1"
+        )
     for name in found:
-        if name in _LIKE_WEIGHT or "mask" in name:
-            raise ValueError(f"a message has {name!r}; say whether it counts by 'weight', 0 or 1")
         if (name in _LIKE_CALLS and found[name]) or role in _LIKE_CALLS:
             raise ValueError(
                 f"a message has {role if role in _LIKE_CALLS else name!r}; give calls as the "

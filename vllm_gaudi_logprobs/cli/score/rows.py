@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from . import messages, token_rows
@@ -12,7 +13,8 @@ Row = dict[str, Any]
 
 _WHOLE = ("text", "messages", "conversations")  # fields that never complete a `prompt`
 _MAIN = (*_WHOLE, "completion", "input_ids")
-_BESIDE = ("id", "prompt", "system", "tools", "chat_template_kwargs")
+_RIVALS = {"chosen": "rejected", "rejected": "chosen"}
+_BESIDE = ("id", "prompt", "system", "tools", "chat_template_kwargs", *_RIVALS)
 # transformers would take these for its own arguments, and cut or replace the conversation.
 _NOT_FOR_TEMPLATES = {"add_generation_prompt", "continue_final_message", "chat_template", "tools"}
 _NOT_FOR_TEMPLATES |= {"tokenize", "truncation", "padding", "max_length", "messages"}
@@ -92,6 +94,11 @@ class RowReader:
 
     def _conversation(self, prompt: list[Message], name: str, row: Row) -> Conversation:
         rest = messages.objects(row[name], repr(name))
+        if not prompt and isinstance(rival := row.get(_RIVALS.get(name, "")), list):
+            # A preference trainer takes what the two conversations share for their prompt.
+            pairs = zip(rest[:-1], messages.objects(rival, repr(_RIVALS[name])), strict=False)
+            prompt = [ours for ours, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+            rest = rest[len(prompt) :]
         given = [messages.with_usual_names(message) for message in prompt + rest]
         for mask in token_rows.masks(row):
             if len(row[mask]) == len(given):

@@ -14,7 +14,10 @@ _KNOWN = ("labels", "attention_mask", "seq_lengths", "position_ids", *_LOSS_MASK
 # A field with such a name may say which tokens count, or where a packed document ends.
 _MASK = re.compile(r"mask|weight|loss_scale", re.I)
 _PACKING = re.compile(r"seq_?(len|start)|doc_?len|(segment|sequence|document)_ids", re.I)
-ABOUT_TOKENS = re.compile(rf"{_MASK.pattern}|{_PACKING.pattern}|label|target|position_ids", re.I)
+_JOINT = re.compile(r"(prompt|source|completion|response)_len", re.I)
+ABOUT_TOKENS = re.compile(
+    rf"{_MASK.pattern}|{_PACKING.pattern}|{_JOINT.pattern}|label|target|position_ids", re.I
+)
 _UNSCORED = -100  # as a label
 
 
@@ -67,6 +70,13 @@ def _refuse_unknown_fields(row: dict[str, Any], ids: str) -> None:
             mask = "attention_mask" if "attention" in name.lower() else "loss_mask"
             remedy = f"rename it to {mask if is_mask else 'labels'!r}, or remove it"
             raise ValueError(f"{name!r} may say which tokens count; {remedy}")
+    if any(row.get(name) is not None for name in ("labels", *_LOSS_MASKS)):
+        return
+    # A mask over the response alone, shifted labels, or a prompt's length.
+    hints = [name for name, it in _lists(row) if _UNSCORED in it or (it and "mask" in name.lower())]
+    hints += [name for name, value in row.items() if value and _JOINT.match(name)]
+    if hint := next((name for name in hints if name not in (*_KNOWN, ids)), None):
+        raise ValueError(f"{hint!r} may say which tokens count; give 'labels', or remove it")
 
 
 def _cuts(row: dict[str, Any], length: int, begin: int, end: int) -> list[int]:

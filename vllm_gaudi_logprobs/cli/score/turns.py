@@ -23,6 +23,7 @@ from .messages import REASONING, Message
 from .outcomes import Array
 from .tokenizers import Tokenizer
 
+_NEVER_ANSWER = {"system", "developer", "user", "tool"}
 _IN_TAGS = re.compile(r"(<(\w+)>)(.*)(</\2>)", re.S)
 _FEW = 4  # so many texts are changed one at a time
 
@@ -56,6 +57,9 @@ class ChatTemplate:
             and (turns == "all" or (message["role"] == "assistant" and index >= chat.prompt_length))
         ]
         if not counted:
+            roles = {message["role"] for message in chat.messages}
+            if "assistant" not in roles and (unknown := roles - _NEVER_ANSWER):
+                raise Unscorable(f"rename the role {min(unknown)!r} to 'assistant' or 'user'")
             return [], np.zeros(0, bool)
         counted = counted[-1:] if turns == "last" else counted
         tokens = self._tokenizer.render(chat)
