@@ -178,8 +178,8 @@ def test_vllms_own_part_of_an_answer_goes_out_in_small_writes(start, monkeypatch
 
     monkeypatch.setattr(pacing, "send_in_time", noting)
     monkeypatch.setattr(front.core, "_is_unread", lambda request: False)  # it is no stream
-    body = {"prompt": [21, 22], "prompt_logprobs": 1, "logprobs": 200, "max_tokens": 300}
-    assert len(front.post(COMPLETIONS, **body).json()["choices"][0]["logprobs"]["tokens"]) == 300
+    body = {"prompt": [21, 22], "prompt_logprobs": 1, "logprobs": 150, "max_tokens": 400}
+    assert len(front.post(COMPLETIONS, **body).json()["choices"][0]["logprobs"]["tokens"]) == 400
     assert max(sizes) <= MIB // 4 < sum(sizes) / 2
 
 

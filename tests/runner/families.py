@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import pytest
 import transformers
 
 from tests.runner.environment import ROOT, VLLM
@@ -31,6 +32,8 @@ class Family:
     fp8: str | None = None  # the form of its weights, if they are quantized
 
     def build(self, path):
+        if self.model_type == "gpt_oss" and VLLM < (0, 25):
+            pytest.skip("v0.24.0 cannot load gpt-oss without quantization")
         model = Tiny(self.model_type, self.settings, self.tower)
         return model.save_in_fp8(path, self.fp8) if self.fp8 else model.save(path, self.processor)
 
@@ -277,7 +280,7 @@ FAMILIES = {
         "laguna",
         SHARED | {"moe_routed_scaling_factor": 2.5},
         TOP_1 | NO_BIAS | {"moe_routed_scaling_factor": 1.0},
-        mends="expert_routing" + " router_bias_not_loaded" * (VLLM >= (0, 25)),
+        mends="expert_routing router_bias_not_loaded",
     ),
     "Llama 3.1, FP8 by channel": Family("llama", LLAMA3, PLAIN, fp8="channel"),
     "Qwen2.5, FP8 by block": Family(
