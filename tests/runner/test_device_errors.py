@@ -3,7 +3,7 @@
 import pytest
 
 from tests.runner import probes
-from tests.runner.environment import ARRAYS, LAZY, ON_A_CARD
+from tests.runner.environment import ARRAYS, LAZY, ON_A_CARD, VLLM
 from tests.runner.events import add
 from tests.runner.harness import Engine
 from tests.support.arrays import ask_for
@@ -34,6 +34,7 @@ def test_the_requests_at_risk_fail_and_the_engine_goes_on(llama, ranks, scorer, 
 
         outcomes = {failed(call)[0] for call in range(failed(None)[1])}
         # With gathered logits, the second rank's last ops make numbers that nobody reads.
-        assert ("" in outcomes) == (scorer == "plain")
+        # vLLM 0.24 has no array route, so there the plain scorer takes the tile with chosen ids.
+        assert ("" in outcomes) == (scorer == "plain" or (ranks == 2 and VLLM < (0, 25)))
         assert {"ab", "bc"} <= outcomes <= {"", "a", "b", "c", "ab", "bc"}
         assert failed(None)[0] == "" and "out of device memory" in engine.log

@@ -395,7 +395,8 @@ def test_gemma_refuses_an_image_and_serves_text(tmp_path):
         engine.assert_right(send_an_image(engine, "<boi>", None), None)
         engine.score((PROMPT, 1), max_tokens=1)
         engine.run(_accept, fault)
-        assert error_after_an_image(engine, "<boi>") > 2 * BF16, "upstream has mended the fault"
+        least = BF16 if VLLM < (0, 25) else 2 * BF16  # on v0.24.0 this model is 0.36 off
+        assert error_after_an_image(engine, "<boi>") > least, "upstream has mended the fault"
         assert error_after_an_image(engine, "<boi>", token_type_ids=torch.zeros_like) < BF16
 
 
