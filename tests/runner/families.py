@@ -32,8 +32,8 @@ class Family:
     fp8: str | None = None  # the form of its weights, if they are quantized
 
     def build(self, path):
-        if self.model_type == "gpt_oss" and VLLM < (0, 25):
-            pytest.skip("v0.24.0 cannot load gpt-oss without quantization")
+        if self.model_type in ("gpt_oss", "gemma4") and VLLM < (0, 25):
+            pytest.skip("v0.24.0 cannot start with this model")
         model = Tiny(self.model_type, self.settings, self.tower)
         return model.save_in_fp8(path, self.fp8) if self.fp8 else model.save(path, self.processor)
 

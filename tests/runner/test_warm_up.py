@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from tests.runner import probes
-from tests.runner.environment import ARRAYS, LAZY, WARM_UP
+from tests.runner.environment import ARRAYS, LAZY, VLLM, WARM_UP
 from tests.runner.events import add
 from tests.runner.harness import Engine
 from tests.support.arrays import ask_for
@@ -38,9 +38,11 @@ def random_requests(count, with_extras=False):
 )
 def test_no_op_shape_is_new_after_warm_up(llama, env, lora, count, tmp_path):
     model = Checkpoint.random(tmp_path, vocab_size=1024) if lora else llama
-    env, requests = env | LAZY | WARM_UP | ARRAYS, random_requests(count, with_extras=True)
+    has_route = VLLM >= (0, 25)
+    env, requests = env | LAZY | WARM_UP | ARRAYS, random_requests(count, with_extras=has_route)
     with Engine(model, env, probes.record_start_up, enable_lora=lora, **SMALL) as engine:
-        assert "28 shapes (up to 512 rows, k in [0, 1, 8, 20], with and without" in engine.log
+        shapes = "28 shapes (up to 512 rows, k in [0, 1, 8, 20], with and without"
+        assert (shapes if has_route else "16 shapes") in engine.log
         warm_ops, warm_breaches = engine.run(probes.start_up_record)
         events = [add(f"r{i}", prompt, k, max_tokens=1) for i, (prompt, k) in enumerate(requests)]
         done, ops, _, breaches = engine.run(probes.play_recorded, events)
