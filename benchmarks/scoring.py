@@ -1,4 +1,16 @@
-"""Compares the plugin's scorers with stock's method and with the bare matmul, in one run."""
+"""Compares the plugin's scorers with stock's method and with the bare matmul, in one run.
+
+    matmul              The projection alone, whole or in tiles. The faster of the two is the limit.
+    stock               A whole chunk at once: fp32 log-softmax, `topk`, compare and sum.
+    padded per request  The same in 512-row chunks, padded to 128 rows for each request.
+    plugin              The plugin's whole pipeline, with the plain or the fused scorer.
+
+Methods take turns. Every time includes the copies to the host, and the run stops if two disagree.
+Peak memory is the most that torch's allocator held, less the inputs. On a CPU, nearly half of
+stock's eager peak is an int64 copy of its comparison, which a card may not make. Bytes sent are one
+rank's. The fused scorer's are counted at its collectives; the others' are the rows that they
+project times a shard's width.
+"""
 
 import argparse
 import functools
@@ -209,7 +221,7 @@ def multiple_of(step: int) -> Callable[[str], int]:
 
 @torch.inference_mode()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     option = parser.add_argument
     option("--device", default="cpu", help="cpu (fp32 head), or hpu or cuda (bf16 head)")
     option("--quick", action="store_true", help="1,024 rows, fewer runs, and no sweep of lengths")
