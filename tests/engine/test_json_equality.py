@@ -169,7 +169,8 @@ def test_the_answer_is_vllms_own(front, monkeypatch):
         draw = random.Random(seed)
         path, body = draw_request(draw, front)
         monkeypatch.setattr(scores, "_ENTRIES_AT_ONCE", draw.choice([1, 7, 50, 2048]))
-        monkeypatch.setattr(middleware, "_BYTES_AT_ONCE", draw.choice([200, 2**16]))
+        monkeypatch.setattr(middleware, "_LEAST_BYTES", least := draw.choice([200, 2**16]))
+        monkeypatch.setattr(middleware, "_MOST_BYTES", 4 * least)
         ours = parsed(front.post(path, **body))
         assert not any(made), "vLLM has made objects of a prompt's scores"
         with monkeypatch.context() as patch:
