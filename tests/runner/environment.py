@@ -41,6 +41,7 @@ def environment(**changes):
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_LOGGING_LEVEL": "INFO",  # tests read the log, and importing TRL lowers its level
     }
     if not ON_A_CARD:
         paths.append(str(ROOT / "tests" / "standin"))
