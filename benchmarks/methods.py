@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from vllm_gaudi_logprobs.scoring.accumulator import Accumulator
-from vllm_gaudi_logprobs.scoring.ask import Ask
 from vllm_gaudi_logprobs.scoring.device import Execution
 from vllm_gaudi_logprobs.scoring.layout import Chunk
+from vllm_gaudi_logprobs.scoring.params import ScoringParams
 from vllm_gaudi_logprobs.scoring.pipeline import Pipeline
 from vllm_gaudi_logprobs.scoring.reductions import Reduction, fused
 from vllm_gaudi_logprobs.scoring.rows import Rows
@@ -35,7 +35,7 @@ class Workload:
     def __init__(self, lengths: list[int], k: int, weight: Tensor, budget: int) -> None:
         random = torch.Generator().manual_seed(0)
         vocab_size, hidden_size = weight.shape
-        self.ask = Ask(k)
+        self.ask = ScoringParams(k)
         self.prompts = [torch.randint(vocab_size, (n,), generator=random).tolist() for n in lengths]
         self.steps: list[list[Forward]] = [[]]
         for number, prompt in enumerate(self.prompts):
@@ -48,7 +48,9 @@ class Workload:
                 chunk = Chunk(str(number), prompt, self.ask, start, len(tokens))
                 self.steps[-1].append(Forward(chunk, padded.to(weight.device), output))
         ids = (torch.randint(vocab_size, (n - 1, CHOSEN), generator=random) for n in lengths)
-        self.asks_with_extras = [Ask(k, chosen=part.int().numpy(), entropy=True) for part in ids]
+        self.asks_with_extras = [
+            ScoringParams(k, chosen=part.int().numpy(), entropy=True) for part in ids
+        ]
 
     def pieces(self, rows: int | None) -> Iterator[tuple[Chunk, range, Tensor]]:
         """Each forward's rows, whole, or `rows` at a time and padded to a multiple of 128."""
@@ -116,7 +118,7 @@ def plugin(reduce: Reduction, rows: int, execution: Execution, extras: bool = Fa
         asks = work.asks_with_extras if extras else [work.ask] * len(work.prompts)
         results = [Accumulator(*pair, math.inf) for pair in zip(work.prompts, asks, strict=True)]
         for step in work.steps:
-            pipeline.begin(replace(f.chunk, ask=asks[int(f.chunk.req_id)]) for f in step)
+            pipeline.begin(replace(f.chunk, scoring=asks[int(f.chunk.req_id)]) for f in step)
             scheduled = {forward.chunk.req_id: forward.chunk.length for forward in step}
             pipeline.expect((([f.chunk.req_id], f.token_ids) for f in step), scheduled)
             for forward in step:

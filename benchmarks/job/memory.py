@@ -17,7 +17,7 @@ import requests
 
 from tests.runner import environment
 from vllm_gaudi_logprobs import settings
-from vllm_gaudi_logprobs.scoring.ask import Ask
+from vllm_gaudi_logprobs.scoring.params import ScoringParams
 
 from ..spread import Spread, ratio, spreads
 from . import texts
@@ -79,7 +79,9 @@ def ratios(report: dict[str, Any]) -> dict[str, Spread]:
 def _body(prompt: list[int], megabytes: int) -> tuple[str, int]:
     """A request for a result of about this size, and the exact size."""
     k = megabytes * _MIB // (8 * (len(prompt) - 1)) - 2
-    return json.dumps({"prompt": prompt, "prompt_logprobs": k}), Ask(k).nbytes(len(prompt))
+    return json.dumps({"prompt": prompt, "prompt_logprobs": k}), ScoringParams(k).nbytes(
+        len(prompt)
+    )
 
 
 def _download(server: MeteredServer, body: str, status: int = 200) -> None:

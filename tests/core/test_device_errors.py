@@ -53,7 +53,9 @@ def failed(toy, results):
     """The names of the requests that failed. All others must be right."""
     for (chunk,) in FORWARDS:
         if results[chunk.req_id] is not Failure.DEVICE:
-            assert_rows(results[chunk.req_id], chunk.prompt, toy.reference(chunk.prompt), chunk.ask)
+            assert_rows(
+                results[chunk.req_id], chunk.prompt, toy.reference(chunk.prompt), chunk.scoring
+            )
     return "".join(name for name, result in results.items() if result is Failure.DEVICE)
 
 

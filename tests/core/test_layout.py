@@ -1,11 +1,11 @@
 import pytest
 
-from vllm_gaudi_logprobs.scoring.ask import Ask
 from vllm_gaudi_logprobs.scoring.layout import Chunk, Layout, LayoutError, resolve
+from vllm_gaudi_logprobs.scoring.params import ScoringParams
 
 CHUNKS = {
-    "a": Chunk("a", [10, 11, 12], Ask(1), 0, 3),
-    "c": Chunk("c", [30, 31, 32, 33, 34], Ask(), 1, 2),
+    "a": Chunk("a", [10, 11, 12], ScoringParams(1), 0, 3),
+    "c": Chunk("c", [30, 31, 32, 33, 34], ScoringParams(), 1, 2),
 }
 SCHEDULED = {"a": 3, "b": 1, "c": 2}
 
@@ -58,4 +58,7 @@ def test_another_output_shape_is_noticed(shape):
     ],
 )
 def test_a_chunk_of_a_five_token_prompt(start, length, skip, positions):
-    assert list(Chunk("a", [1, 2, 3, 4, 5], Ask(0, skip), start, length).positions) == positions
+    assert (
+        list(Chunk("a", [1, 2, 3, 4, 5], ScoringParams(0, skip), start, length).positions)
+        == positions
+    )

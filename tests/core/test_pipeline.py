@@ -16,7 +16,7 @@ AT_7, NAN = (torch.tensor([0]), torch.tensor([7])), torch.tensor(torch.nan)
 
 def assert_right(toy, results, *chunks):
     for chunk in chunks:
-        assert_rows(results[chunk.req_id], chunk.prompt, toy.reference(chunk.prompt), chunk.ask)
+        assert_rows(results[chunk.req_id], chunk.prompt, toy.reference(chunk.prompt), chunk.scoring)
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -28,7 +28,7 @@ def test_requests_of_several_forwards_share_tiles(merged, flat, fused):
     second = [whole("d", 700, ask_for(700, 3, 150, 9)), whole("e", 127, ask_for(127, entropy=True))]
     results = toy.step(first, second, merged=merged, flat=flat)
     assert list(results) == ["a", "b", "c", "d", "e"]
-    assert_right(toy, results, *(chunk for chunk in first + second if chunk.ask))
+    assert_right(toy, results, *(chunk for chunk in first + second if chunk.scoring))
 
 
 @pytest.mark.parametrize("fused", [False, True])

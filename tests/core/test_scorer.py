@@ -11,9 +11,9 @@ import torch
 
 from tests.support.groups import ThreadGroup
 from vllm_gaudi_logprobs.scoring import reductions
-from vllm_gaudi_logprobs.scoring.ask import Ask
 from vllm_gaudi_logprobs.scoring.device import Execution
 from vllm_gaudi_logprobs.scoring.layout import Chunk, Span
+from vllm_gaudi_logprobs.scoring.params import ScoringParams
 from vllm_gaudi_logprobs.scoring.scorer import Head, Scorer
 from vllm_gaudi_logprobs.scoring.shapes import Columns
 from vllm_gaudi_logprobs.scoring.tiles import Inputs, Tile
@@ -25,7 +25,7 @@ def score(logits, targets, k, reduce=reductions.fused, shards=1, raw=False, proj
     """The logits stand in for the hidden states, and each rank's head cuts its shard from them."""
     vocab = logits.shape[1]
     size = vocab if shards == 1 else -(-vocab // (8 * shards)) * 8
-    chunk = Chunk("a", [0, *targets], Ask(k, **ask), 0, ROWS)
+    chunk = Chunk("a", [0, *targets], ScoringParams(k, **ask), 0, ROWS)
     columns = Columns(k, "chosen" in ask)
     tile = Tile([Span(chunk, range(ROWS), 0, 0)], Inputs(logits, None), ROWS, columns)
     posted, barrier = [None] * shards, threading.Barrier(shards)

@@ -5,9 +5,9 @@ import torch
 from tests.support.models import prompt_of
 from vllm_gaudi_logprobs.scoring import factory, reductions, warmup
 from vllm_gaudi_logprobs.scoring.accumulator import Accumulator
-from vllm_gaudi_logprobs.scoring.ask import Ask
 from vllm_gaudi_logprobs.scoring.device import Alone, Execution
 from vllm_gaudi_logprobs.scoring.layout import Chunk
+from vllm_gaudi_logprobs.scoring.params import ScoringParams
 from vllm_gaudi_logprobs.scoring.pipeline import Pipeline
 from vllm_gaudi_logprobs.scoring.scorer import Head, Scorer
 from vllm_gaudi_logprobs.scoring.shapes import Shapes
@@ -62,7 +62,7 @@ class Toy:
     def step(self, *forwards, merged=False, flat=False, spoil=None, lora_masks=None):
         """Each forward is a list of chunks. `spoil` may change a forward's output."""
         chunks = [chunk for forward in forwards for chunk in forward]
-        self.pipeline.begin(chunk for chunk in chunks if chunk.ask)
+        self.pipeline.begin(chunk for chunk in chunks if chunk.scoring)
         padded = [self._pad(forward, merged) for forward in forwards]
         ids = [[chunk.req_id for chunk in forward] for forward in forwards]
         scheduled = {chunk.req_id: chunk.length for chunk in chunks}
@@ -72,13 +72,13 @@ class Toy:
             mask = lora_masks[number] if lora_masks else None
             self.pipeline.collect(tokens, spoil(number, output) if spoil else output, mask)
             output.fill_(torch.nan)  # as the next graph replay would
-        return self.finish(chunk for chunk in chunks if chunk.ask)
+        return self.finish(chunk for chunk in chunks if chunk.scoring)
 
     def finish(self, chunks):
         """Rows or a failure for each prompt that ends in this step."""
         pieces, results = self.pipeline.finish(), {}
         for chunk in chunks:
-            new = Accumulator(chunk.prompt, chunk.ask, self._max_host_mb)
+            new = Accumulator(chunk.prompt, chunk.scoring, self._max_host_mb)
             accumulator = self.accumulators.setdefault(chunk.req_id, new)
             if chunk.req_id in pieces:
                 accumulator.write(chunk.positions, pieces[chunk.req_id])
@@ -100,6 +100,6 @@ class Toy:
 
 
 def whole(req_id, length, ask):
-    """`ask` is an `Ask`, a k, or None."""
-    ask = Ask(ask) if isinstance(ask, int) else ask
+    """`ask` is an `ScoringParams`, a k, or None."""
+    ask = ScoringParams(ask) if isinstance(ask, int) else ask
     return Chunk(req_id, prompt_of(length, req_id), ask, 0, length)

@@ -27,14 +27,14 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
-from vllm_gaudi_logprobs.plugin.wire import asks
+from vllm_gaudi_logprobs.plugin.wire import extra_args
 
 VLLM = Version(version("vllm")).release
 KEY = "a-key"
 HEADERS = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
 COMPLETIONS, CHAT, TOKENS = "/v1/completions", "/v1/chat/completions", "/inference/v1/generate"
 # A prompt that begins with one of these tokens fails, or is refused, with that label.
-FAILING = {9: "nan", 8: asks.KNOWN_FAULT}
+FAILING = {9: "nan", 8: extra_args.KNOWN_FAULT}
 
 
 class Core:
@@ -87,7 +87,7 @@ class Core:
                 output.finish_reason = FinishReason.LENGTH
             if label := FAILING.get(prompt[0]):
                 output.finish_reason, output.stop_reason = FinishReason.ERROR, f"It is {label}."
-                output.kv_transfer_params = {asks.FAILURE_KEY: label}
+                output.kv_transfer_params = {extra_args.FAILURE_KEY: label}
             self._outputs.put_nowait(batch)
             if output.finish_reason is not None:
                 break

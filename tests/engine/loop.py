@@ -114,7 +114,7 @@ class Loop:
         self.preemptions = 0  # for want of KV blocks
 
     def add(self, req_id, prompt, k, max_tokens=1, priority=0, salt=None, lora=None, **options):
-        """`k` may be an `Ask`, which is then sent as the array route sends it."""
+        """`k` may be an `ScoringParams`, which is then sent as the array route sends it."""
         params = SamplingParams(
             **{"max_tokens": max_tokens} | sampling_options(k),
             output_kind=RequestOutputKind.FINAL_ONLY,

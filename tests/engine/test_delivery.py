@@ -7,7 +7,7 @@ from tests.engine.loop import Loop
 from tests.support.arrays import ask_for, rows_of_output
 from tests.support.checks import FP32, assert_positions, assert_rows, assert_spoiled
 from tests.support.models import prompt_of
-from vllm_gaudi_logprobs.plugin.wire import asks, results
+from vllm_gaudi_logprobs.plugin.wire import extra_args, results
 
 PROMPT, OTHER = prompt_of(100), prompt_of(20)
 NATIVE = pytest.mark.skipif(
@@ -124,7 +124,7 @@ def test_a_host_too_full_to_send_a_result_fails_that_request(loop, llama, monkey
 
 @pytest.mark.parametrize("value", ["text", 5, [1], {"k": 1}])
 def test_a_client_cannot_ask_for_arrays_through_extra_args(loop, value):
-    loop.add("a", OTHER, None, extra_args={asks.KEY: value})
+    loop.add("a", OTHER, None, extra_args={extra_args.KEY: value})
     assert loop.run()["a"].kv_transfer_params is None
 
 

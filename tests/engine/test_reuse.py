@@ -14,7 +14,7 @@ from tests.support.arrays import ask_for, rows_of_output
 from tests.support.checks import FP32, assert_positions, assert_rows
 from tests.support.models import prompt_of
 from vllm_gaudi_logprobs.plugin.features.http import STATUS_METHOD
-from vllm_gaudi_logprobs.scoring.ask import Ask
+from vllm_gaudi_logprobs.scoring.params import ScoringParams
 
 PREFIX = prompt_of(64)
 FIRST, SECOND = ([*PREFIX, 1, *prompt_of(9, seed)] for seed in range(2))
@@ -44,7 +44,7 @@ def reused(llama):
         if name is None:
             loop.add("a", prompt, ask, **options)
         output = loop.run()[name or "a"]
-        if isinstance(ask, Ask):
+        if isinstance(ask, ScoringParams):
             assert_rows(rows_of_output(output), prompt, llama.reference(prompt), ask)
         elif ask is not None:
             assert_positions(output.prompt_logprobs, prompt, llama.reference(prompt), ask, FP32)
@@ -63,13 +63,13 @@ def test_requests_that_arrive_together_compute_their_prefix_once(new_loop, reuse
 
 
 def test_each_temperature_reuses_only_its_own_scores(new_loop, reused):
-    loop, hot, cold = new_loop(), Ask(2, temperature=2), Ask(2, temperature=0.5)
-    asks = [hot, 2, cold, hot, 2, Ask(2), cold, Ask(2, start=40, temperature=3)]
+    loop, hot, cold = new_loop(), ScoringParams(2, temperature=2), ScoringParams(2, temperature=0.5)
+    asks = [hot, 2, cold, hot, 2, ScoringParams(2), cold, ScoringParams(2, start=40, temperature=3)]
     assert [reused(loop, FIRST, ask, max_tokens=1) for ask in asks] == [0, 0, 0, 64, 64, 64, 64, 32]
 
 
 def test_an_entry_serves_no_more_than_it_holds(new_loop, reused):
-    loop, entropy = new_loop(), Ask(3, entropy=True)
+    loop, entropy = new_loop(), ScoringParams(3, entropy=True)
     asks = [5, 0, 5, 6, 6, entropy, entropy, 3, ask_for(74, m=1), 2]
     assert [reused(loop, FIRST, ask) for ask in asks] == [0, 64, 64, 0, 64, 0, 64, 64, 0, 64]
 
@@ -97,7 +97,7 @@ def test_a_start_offset_needs_trusted_blocks_but_no_scores(new_loop, reused):
     reused(loop, FIRST, None)
     assert [reused(loop, FIRST, ask_for(74, 1, 40, m=1)) for _ in range(2)] == [0, 32]
     assert reused(loop, FIRST, 1) == 0  # the first block's rows were never scored
-    assert reused(loop, FIRST, Ask(1, 40)) == 64
+    assert reused(loop, FIRST, ScoringParams(1, 40)) == 64
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_nobody_waits_for_what_it_cannot_soon_use(new_loop, why):
     chunk = 20 if why == "many steps left" else 74
     loop = new_loop(budget=400, long_prefill_token_threshold=chunk)
     loop.add("a", FIRST, 1)
-    ask = {"k": 2, "temperature": Ask(1, temperature=2)}.get(why, 1)
+    ask = {"k": 2, "temperature": ScoringParams(1, temperature=2)}.get(why, 1)
     loop.add("b", SECOND, ask, salt="x" if why == "salt" else None)
     loop.step()
     assert loop.computed == 2 * chunk
@@ -228,7 +228,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("ask", [1, Ask(1, 70)], ids=["whole", "offset"])
+@pytest.mark.parametrize("ask", [1, ScoringParams(1, 70)], ids=["whole", "offset"])
 @pytest.mark.parametrize("change", CHANGES)
 def test_what_may_change_the_weights_ends_sharing_until_it_resumes(new_loop, reused, change, ask):
     loop = new_loop()
@@ -239,7 +239,7 @@ def test_what_may_change_the_weights_ends_sharing_until_it_resumes(new_loop, reu
 
 
 def test_a_request_that_waited_through_a_change_reads_nothing_older(new_loop, reused):
-    loop, ask = new_loop(blocks=9, budget=400), Ask(1, 70)
+    loop, ask = new_loop(blocks=9, budget=400), ScoringParams(1, 70)
     reused(loop, FIRST, ask)
     loop.add("long", prompt_of(50), None, max_tokens=9)
     loop.add("waits", FIRST, ask)
@@ -257,7 +257,7 @@ def test_a_request_that_ran_through_a_change_supplies_nothing(new_loop, reused, 
     loop.step()
     loop.pause()
     loop.run()
-    assert cache_of(loop).nbytes == 0 and reused(loop, FIRST, Ask(1, 70)) == 0
+    assert cache_of(loop).nbytes == 0 and reused(loop, FIRST, ScoringParams(1, 70)) == 0
 
 
 def test_nothing_is_shared_while_a_request_reloads_its_adapter(new_loop, reused):
@@ -330,7 +330,7 @@ def test_start_up_says_whether_reuse_is_on(new_loop, reused, logged, options, re
     loop = new_loop(**options)
     (line,) = [message for message in logged.messages if "reuse is" in message]
     assert said in line and loop.scheduler.score_keeper.reuse_state.label == reason
-    cached = [reused(loop, FIRST, ask) for ask in (1, 1, Ask(1, 40))]
+    cached = [reused(loop, FIRST, ask) for ask in (1, 1, ScoringParams(1, 40))]
     assert cached == ([0, 64, 64] if reason == "on" else [0, 0, 0])
 
 
@@ -344,7 +344,7 @@ def test_a_sliding_window_model_reuses_only_with_a_right_mask(register, llama, r
 @pytest.mark.skipif(not HAS_LOOKAHEAD, reason="this vLLM hashes each block at its end")
 def test_hashes_that_lag_behind_the_prompt(new_loop, reused):
     loop, prompt = new_loop(lookahead=3), FIRST[:66]  # the fourth block has no hash
-    assert [reused(loop, prompt, ask) for ask in (1, 1, Ask(1, 64))] == [0, 48, 48]
+    assert [reused(loop, prompt, ask) for ask in (1, 1, ScoringParams(1, 64))] == [0, 48, 48]
 
 
 def test_a_waiting_request_costs_no_buffer(new_loop):

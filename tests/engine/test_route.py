@@ -24,7 +24,7 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from tests.support.arrays import ask_for, rows_of_answer
 from vllm_gaudi_logprobs import settings
 from vllm_gaudi_logprobs.plugin.server import bodies, pacing
-from vllm_gaudi_logprobs.plugin.wire import asks, results
+from vllm_gaudi_logprobs.plugin.wire import extra_args, results
 from vllm_gaudi_logprobs.scoring.rows import Rows
 
 PATH = "/v1/prompt_logprobs"
@@ -68,8 +68,10 @@ class Stub:
             sample = SimpleNamespace(finish_reason="abort")
             yield SimpleNamespace(kv_transfer_params=None, outputs=[sample])
             return
-        rows = numbered(len(prompt["prompt_token_ids"]) - 1, asks.ask_of(params, 2000))
-        sent = over_the_wire({asks.KEY: results.pack(rows)})
+        rows = numbered(
+            len(prompt["prompt_token_ids"]) - 1, extra_args.scoring_params_of(params, 2000)
+        )
+        sent = over_the_wire({extra_args.KEY: results.pack(rows)})
         yield SimpleNamespace(kv_transfer_params=sent, num_cached_tokens=0)
 
 

@@ -9,7 +9,7 @@ from tests.support import schedules
 from tests.support.arrays import rows_of_output
 from tests.support.checks import FP32, assert_positions, assert_rows
 from vllm_gaudi_logprobs.plugin.scheduler import cache as score_cache
-from vllm_gaudi_logprobs.scoring.ask import Ask
+from vllm_gaudi_logprobs.scoring.params import ScoringParams
 
 KINDS = {"abort", "natural preemption", "forced preemption", "reuse", "full cache", "arrays"}
 KINDS |= {"new weights", "failure", "draft", "reuse with a window", "generating neighbour's hit"}
@@ -105,7 +105,7 @@ def play(llama, seed):
             continue  # as on stock, its chunks may be of different weights
         sign = (-1) ** min(ledger.weights_of[request.name])
         reference = (sign * llama.reference(prompt, raw_logits=True)).log_softmax(-1)
-        if isinstance(ask, Ask):
+        if isinstance(ask, ScoringParams):
             seen["arrays"] += 1
             assert_rows(rows_of_output(output), prompt, reference, ask)
         else:

@@ -15,7 +15,7 @@ from hypothesis.extra import numpy as arrays
 from tests.support.arrays import encode
 from vllm_gaudi_logprobs.plugin.server import npy, schema
 from vllm_gaudi_logprobs.plugin.server.refusal import Refusal
-from vllm_gaudi_logprobs.plugin.wire import asks
+from vllm_gaudi_logprobs.plugin.wire import extra_args
 
 IDS = "prompt_logprob_token_ids"
 LIMITS = schema.Limits(vocab_size=100, max_model_len=50, max_logprobs=20, longest_token=4)
@@ -32,7 +32,7 @@ def quick(test):
 
 def read(body, limits=LIMITS):
     request = schema.parse(body)
-    return schema.to_ask(request, len(schema.prompt_of(request, limits)), limits)
+    return schema.to_scoring_params(request, len(schema.prompt_of(request, limits)), limits)
 
 
 def ask_of(**fields):
@@ -84,8 +84,10 @@ def test_a_large_array_goes_out_in_parts():
     "ids", [GOOD.tolist(), encode(GOOD), encode(np.asfortranarray(GOOD, ">u2"))]
 )
 def test_chosen_ids_reach_the_engine_in_any_form(ids):
-    params = type("Params", (), {"extra_args": {asks.KEY: asks.pack(ask_of(**{IDS: ids}))}})
-    assert asks.ask_of(params, 100).chosen.tolist() == GOOD.tolist()
+    params = type(
+        "Params", (), {"extra_args": {extra_args.KEY: extra_args.pack(ask_of(**{IDS: ids}))}}
+    )
+    assert extra_args.scoring_params_of(params, 100).chosen.tolist() == GOOD.tolist()
 
 
 @pytest.mark.parametrize(("prompt", "ids"), [([1], []), ([1, 2], [[]]), ([1, 2], [[-1, 99]])])
@@ -98,7 +100,9 @@ def test_so_do_the_smallest(prompt, ids, indent):
 
 
 def test_the_temperature_reaches_the_engine():
-    assert [asks._unpack(asks.pack(ask_of(temperature=t))).temperature for t in (0.7, 2)] == [
+    assert [
+        extra_args._unpack(extra_args.pack(ask_of(temperature=t))).temperature for t in (0.7, 2)
+    ] == [
         0.7,
         2,
     ]

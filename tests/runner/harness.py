@@ -11,7 +11,7 @@ from tests.runner.environment import environment
 from tests.runner.processes import FORK, kill_tree, launching, settle
 from tests.support.arrays import rows_of_output
 from tests.support.checks import BF16, assert_positions, assert_rows
-from vllm_gaudi_logprobs.scoring.ask import Ask
+from vllm_gaudi_logprobs.scoring.params import ScoringParams
 
 DEFAULTS = {
     "enforce_eager": True,
@@ -84,7 +84,7 @@ class Engine:
             return
         prompt = list(output.prompt_token_ids)
         reference = self.checkpoint.reference(prompt) if reference is None else reference
-        if isinstance(k, Ask):
+        if isinstance(k, ScoringParams):
             assert_rows(rows_of_output(output), prompt, reference, k, BF16)
         else:
             assert_positions(output.prompt_logprobs, prompt, reference, k)

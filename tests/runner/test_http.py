@@ -18,8 +18,8 @@ from tests.support.arrays import ask_for, encode, rows_of_answer
 from tests.support.checks import BF16, assert_positions, assert_rows
 from tests.support.models import prompt_of
 from vllm_gaudi_logprobs import settings
-from vllm_gaudi_logprobs.scoring.ask import Ask
 from vllm_gaudi_logprobs.scoring.failure import Failure
+from vllm_gaudi_logprobs.scoring.params import ScoringParams
 
 pytestmark = pytest.mark.also_on_the_double
 
@@ -247,7 +247,7 @@ def test_arrays_of_a_text(score, llama, text, k):
         rows_of_answer(answer),
         prompt,
         llama.reference(prompt),
-        Ask(VOCAB_SIZE if k < 0 else k),
+        ScoringParams(VOCAB_SIZE if k < 0 else k),
         BF16,
     )
 

@@ -14,7 +14,7 @@ from tests.runner.harness import CONNECTOR, NGRAM, Engine
 from tests.support.models import Checkpoint, prompt_of
 from vllm_gaudi_logprobs.plugin.patching.finder import after_import
 from vllm_gaudi_logprobs.plugin.patching.seams import RUNNER_MODULE
-from vllm_gaudi_logprobs.scoring.ask import Ask
+from vllm_gaudi_logprobs.scoring.params import ScoringParams
 
 CONTEXT = prompt_of(260)
 PROMPT = CONTEXT + prompt_of(40)
@@ -122,7 +122,10 @@ def test_a_start_offset_reads_no_block_that_a_windowed_decode_wrote(tmp_path):
     model = checkpoints.sliding_window(tmp_path)
     with Engine(model, ARRAYS | {"VLLM_PROMPT_USE_FUSEDSDPA": "1"}) as engine:
         output = engine.play(add("a", CONTEXT, None, max_tokens=130, temperature=1.0))["a"]
-        prompt, ask = [*CONTEXT, *output.outputs[0].token_ids, *prompt_of(60)], Ask(1, 385)
+        prompt, ask = (
+            [*CONTEXT, *output.outputs[0].token_ids, *prompt_of(60)],
+            ScoringParams(1, 385),
+        )
         assert [cached(engine, prompt, ask) for _ in range(2)] == [0, 384]
         assert [cached(engine, prompt) for _ in range(2)] == [0, 384]
 
@@ -136,7 +139,7 @@ def _show_a_connector_no_caches():
 
 
 def assert_never_hit(engine):
-    asks = (1, Ask(1, 890), 1)
+    asks = (1, ScoringParams(1, 890), 1)
     assert [cached(engine, prompt_of(900), ask) for ask in asks] == [0, 0, 0]
     assert "reuse is off, since this model has recurrent state" in engine.log
 

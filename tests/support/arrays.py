@@ -5,8 +5,8 @@ import io
 
 import numpy as np
 
-from vllm_gaudi_logprobs.plugin.wire import asks, results
-from vllm_gaudi_logprobs.scoring.ask import Ask
+from vllm_gaudi_logprobs.plugin.wire import extra_args, results
+from vllm_gaudi_logprobs.scoring.params import ScoringParams
 from vllm_gaudi_logprobs.scoring.rows import Rows
 
 
@@ -14,13 +14,13 @@ def ask_for(length, k=0, start=0, m=0, entropy=False, vocab_size=1000, temperatu
     """The chosen ids are random, and about a tenth of them are padding."""
     random, shape = np.random.default_rng(length), (length - 1 - start, m)
     ids = np.where(random.random(shape) < 0.1, -1, random.integers(vocab_size, size=shape))
-    return Ask(k, start, ids.astype(np.int32) if m else None, entropy, temperature)
+    return ScoringParams(k, start, ids.astype(np.int32) if m else None, entropy, temperature)
 
 
 def sampling_options(ask):
-    """For `SamplingParams`. `ask` is an `Ask`, or a k for vLLM's own field."""
-    if isinstance(ask, Ask):
-        return {"extra_args": {asks.KEY: asks.pack(ask)}, "max_tokens": 1}
+    """For `SamplingParams`. `ask` is an `ScoringParams`, or a k for vLLM's own field."""
+    if isinstance(ask, ScoringParams):
+        return {"extra_args": {extra_args.KEY: extra_args.pack(ask)}, "max_tokens": 1}
     return {"prompt_logprobs": ask}
 
 
@@ -32,7 +32,7 @@ def encode(array, **options):
 def rows_of_output(output):
     from msgspec import msgpack
 
-    packed = output.kv_transfer_params[asks.KEY]
+    packed = output.kv_transfer_params[extra_args.KEY]
     if isinstance(packed[0][0][2], msgpack.Ext):  # an engine in this process sends no message
         packed = msgpack.decode(msgpack.encode(packed), ext_hook=lambda code, view: view)
     return Rows._make(map(np.concatenate, zip(*results.unpack(packed), strict=True)))

@@ -14,7 +14,7 @@ STEPS = 14  # in which requests arrive or are aborted, and the cache is reset
 class Request:
     name: str
     prompt: list
-    ask: object  # an `Ask` for arrays, a k, or None
+    ask: object  # an `ScoringParams` for arrays, a k, or None
     max_tokens: int
     priority: int
     arrives: int

@@ -16,11 +16,11 @@ from tqdm import tqdm
 from .. import settings
 from ..hpu import has_hpu, hpu_execution
 from ..scoring import factory
-from ..scoring.accumulator import Accumulator, Piece
-from ..scoring.ask import Ask
+from ..scoring.accumulator import Accumulator, ChunkResult
 from ..scoring.device import Execution
 from ..scoring.failure import Failure
 from ..scoring.layout import Chunk
+from ..scoring.params import ScoringParams
 from ..scoring.rows import Rows
 from ..scoring.scorer import Head
 from ..scoring.shapes import Shapes
@@ -224,25 +224,27 @@ class LocalScorer:
             )
         self.name = self._pipeline.scorer_name
 
-    def rows(self, prompt: Sequence[int], ask: Ask) -> Rows:
+    def rows(self, prompt: Sequence[int], scoring: ScoringParams) -> Rows:
         """The model's output goes through the pipeline chunk by chunk, as a runner's does."""
         pipeline, token_ids = self._pipeline, torch.tensor([prompt])
-        accumulator = Accumulator(prompt, ask, settings.load().max_host_mb)
+        accumulator = Accumulator(prompt, scoring, settings.load().max_host_mb)
         with torch.inference_mode():
             hidden = self._checkpoint.hidden_states(token_ids)
             for start in range(0, len(prompt), _CHUNK):
-                chunk = Chunk("text", prompt, ask, start, min(_CHUNK, len(prompt) - start))
+                chunk = Chunk("text", prompt, scoring, start, min(_CHUNK, len(prompt) - start))
                 inputs, output = (whole[:, start : start + _CHUNK] for whole in (token_ids, hidden))
                 pipeline.begin([chunk])
                 pipeline.expect([([chunk.req_id], inputs)], {chunk.req_id: chunk.length})
                 pipeline.collect(inputs, output)
-                accumulator.write(chunk.positions, pipeline.finish().get(chunk.req_id, Piece()))
+                accumulator.write(
+                    chunk.positions, pipeline.finish().get(chunk.req_id, ChunkResult())
+                )
         if isinstance(rows := accumulator.read(), Failure):
             raise Unscorable(f"the text gets no scores: {rows.value}")
         return rows
 
     def positions(self, prompt: Sequence[int], k: int) -> list[Position]:
-        columns = (part.tolist() for part in self.rows(prompt, Ask(k))[:3])
+        columns = (part.tolist() for part in self.rows(prompt, ScoringParams(k))[:3])
         return [
             Position(scores[0], rank, list(zip(ids[1:], scores[1:], strict=True)))
             for ids, scores, (rank,) in zip(*columns, strict=True)

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from .ask import Ask
 from .failure import Failure
+from .params import ScoringParams
 from .rows import Rows
 
 
 @dataclass(slots=True)
-class Piece:
+class ChunkResult:
     """Consecutive rows of one prompt. `failure` says why they are absent, or some are unsound."""
 
     rows: Rows | None = None
@@ -18,29 +18,29 @@ class Piece:
 
 
 class Accumulator:
-    def __init__(self, prompt: Sequence[int], ask: Ask, max_megabytes: float) -> None:
-        self._positions = ask.positions(len(prompt))
+    def __init__(self, prompt: Sequence[int], scoring: ScoringParams, max_megabytes: float) -> None:
+        self._positions = scoring.positions(len(prompt))
         self._rows: Rows | None = None
         self._failure = Failure.MISSING
-        if ask.megabytes(len(prompt)) <= max_megabytes:
+        if scoring.megabytes(len(prompt)) <= max_megabytes:
             with suppress(MemoryError):
-                self._rows = Rows.allocate(len(self._positions), ask)
+                self._rows = Rows.allocate(len(self._positions), scoring)
 
-    def write(self, positions: range, piece: Piece) -> None:
+    def write(self, positions: range, result: ChunkResult) -> None:
         """A recompute writes over its rows. `positions` may begin before the first one asked."""
         skipped = max(0, self._positions.start - positions.start)
         wanted = positions[skipped:]
         if self._rows is None or not wanted:
             return
-        self._failure = piece.failure or self._failure
-        if piece.rows is None:
+        self._failure = result.failure or self._failure
+        if result.rows is None:
             self._view(self._rows, wanted).ranks[:] = 0
             return
-        if piece.rows.k < self._rows.k:  # some heads have fewer logits than the model has tokens
-            width = 1 + piece.rows.k
+        if result.rows.k < self._rows.k:  # some heads have fewer logits than the model has tokens
+            width = 1 + result.rows.k
             ids, scores = self._rows.token_ids[:, :width], self._rows.scores[:, :width]
             self._rows = self._rows._replace(token_ids=ids, scores=scores)
-        self._view(self._rows, wanted).fill(piece.rows.cut(skipped, len(wanted)))
+        self._view(self._rows, wanted).fill(result.rows.cut(skipped, len(wanted)))
 
     def read(self) -> Rows | Failure:
         """All the rows, unless one of them is missing or unsound."""

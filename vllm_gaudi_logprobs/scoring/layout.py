@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from .ask import Ask
+from .params import ScoringParams
 
 
 class LayoutError(Exception):
@@ -16,14 +16,14 @@ class Chunk:
 
     req_id: str
     prompt: Sequence[int]
-    ask: Ask
+    scoring: ScoringParams
     start: int
     length: int
 
     @property
     def positions(self) -> range:
         """Those of its positions that are to be scored."""
-        asked = self.ask.positions(len(self.prompt))
+        asked = self.scoring.positions(len(self.prompt))
         return range(max(self.start, asked.start), min(self.start + self.length, asked.stop))
 
 

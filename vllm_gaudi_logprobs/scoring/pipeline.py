@@ -1,4 +1,4 @@
-"""One step's flow: chunks -> layout -> tiles -> scorer -> a piece for each request.
+"""One step's flow: chunks -> layout -> tiles -> scorer -> a result for each chunk.
 
 Which tiles run depends on the step's chunks alone, never on a result or on an earlier step. So
 tensor-parallel ranks stay in step although only one of them reads any results.
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..log import report
 from ..settings import Settings
-from .accumulator import Piece
+from .accumulator import ChunkResult
 from .failure import Failure
 from .layout import Chunk, Layout, LayoutError, Span, resolve
 from .rows import Rows
@@ -43,7 +43,7 @@ class Pipeline:
         self._execution = plain.execution
         self._tiler = Tiler(shapes, plain.execution)
         self._chunks: dict[str, Chunk] = {}
-        self._pieces: dict[str, Piece] = {}
+        self._results: dict[str, ChunkResult] = {}
         self._expected: list[tuple[Tensor, Layout]] = []  # found again by their token id tensor
         self._unread: list[tuple[Tile, Tensor]] = []
 
@@ -55,17 +55,19 @@ class Pipeline:
         return self.fused.get(columns, self.plain)
 
     def begin(self, chunks: Iterable[Chunk]) -> None:
-        self._chunks, self._pieces = {}, {}
+        self._chunks, self._results = {}, {}
         for chunk in chunks:
             # The accumulator refuses an oversized result, so its k must not widen a shared tile.
-            if chunk.positions and chunk.ask.megabytes(len(chunk.prompt)) <= self._max_host_mb:
-                ask = replace(chunk.ask, k=min(chunk.ask.k, self.plain.head.vocab_size))
-                self._chunks[chunk.req_id] = replace(chunk, ask=ask)
+            if chunk.positions and chunk.scoring.megabytes(len(chunk.prompt)) <= self._max_host_mb:
+                scoring = replace(chunk.scoring, k=min(chunk.scoring.k, self.plain.head.vocab_size))
+                self._chunks[chunk.req_id] = replace(chunk, scoring=scoring)
         for req_id, chunk in self._chunks.items() if self._keep_results else ():
             try:
-                self._pieces[req_id] = Piece(Rows.allocate(len(chunk.positions), chunk.ask))
+                self._results[req_id] = ChunkResult(
+                    Rows.allocate(len(chunk.positions), chunk.scoring)
+                )
             except MemoryError:
-                self._pieces[req_id] = Piece(failure=Failure.HOST_MEMORY)
+                self._results[req_id] = ChunkResult(failure=Failure.HOST_MEMORY)
 
     def expect(
         self,
@@ -103,7 +105,7 @@ class Pipeline:
             return
         self._launch(self._tiler.add(layout.spans, output, lora_mask))
 
-    def finish(self) -> dict[str, Piece]:
+    def finish(self) -> dict[str, ChunkResult]:
         """The rows at each chunk's `positions`."""
         if self._chunks:
             self._execution.settle()  # errors up to here are the runner's own
@@ -111,8 +113,8 @@ class Pipeline:
             self._read()
         for _, layout in self._expected:
             self._misplaced(_owners(layout.spans), "a prefill forward was not seen")
-        pieces, self._chunks, self._pieces, self._expected = self._pieces, {}, {}, []
-        return pieces
+        results, self._chunks, self._results, self._expected = self._results, {}, {}, []
+        return results
 
     def _check_tokens(self, token_ids: Tensor, layout: Layout) -> None:
         """The rows are scored whatever this finds, since the other ranks do not look."""
@@ -142,19 +144,19 @@ class Pipeline:
                 self._fail(_owners(tile.spans), Failure.DEVICE)
                 continue
             for row, span in tile.placed_spans():
-                piece, found = self._pieces[span.chunk.req_id], rows.cut(row, len(span))
-                if piece.rows is not None:
+                result, found = self._results[span.chunk.req_id], rows.cut(row, len(span))
+                if result.rows is not None:
                     first = span.positions.start - span.chunk.positions.start
-                    piece.rows.cut(first, len(span)).fill(found)
-                    piece.failure = piece.failure if found.is_sound else Failure.NAN
+                    result.rows.cut(first, len(span)).fill(found)
+                    result.failure = result.failure if found.is_sound else Failure.NAN
 
     def _misplaced(self, req_ids: Iterable[str], detail: str) -> None:
         report("finding a prompt's rows", f"a prompt's rows cannot be found: {detail}.")
         self._fail(req_ids, Failure.LAYOUT)
 
     def _fail(self, req_ids: Iterable[str], failure: Failure) -> None:
-        for req_id in self._pieces.keys() & req_ids:
-            self._pieces[req_id] = Piece(failure=failure)
+        for req_id in self._results.keys() & req_ids:
+            self._results[req_id] = ChunkResult(failure=failure)
 
 
 def _owners(spans: Iterable[Span]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .ask import Ask
+from .params import ScoringParams
 
 
 class Rows(NamedTuple):
@@ -19,13 +19,13 @@ class Rows(NamedTuple):
     entropy: NDArray[np.float32]  # [rows, 1], or [rows, 0] if it is not asked for
 
     @classmethod
-    def allocate(cls, count: int, ask: Ask) -> "Rows":
+    def allocate(cls, count: int, scoring: ScoringParams) -> "Rows":
         return cls(
-            np.empty((count, 1 + ask.k), np.int32),
-            np.empty((count, 1 + ask.k), np.float32),
+            np.empty((count, 1 + scoring.k), np.int32),
+            np.empty((count, 1 + scoring.k), np.float32),
             np.zeros((count, 1), np.int32),
-            np.empty((count, ask.m), np.float32),
-            np.empty((count, int(ask.entropy)), np.float32),
+            np.empty((count, scoring.m), np.float32),
+            np.empty((count, int(scoring.entropy)), np.float32),
         )
 
     @classmethod
@@ -34,7 +34,7 @@ class Rows(NamedTuple):
 
         A bad id would crash the detokenizer, and the smg gateway drops a message with a rank of 0.
         """
-        rows = cls.allocate(len(targets), Ask())
+        rows = cls.allocate(len(targets), ScoringParams())
         rows.token_ids[:, 0], rows.scores[:], rows.ranks[:] = targets, np.nan, 1
         return rows
 

@@ -37,11 +37,13 @@ class Tile:
         """On the host: each row's target, then its chosen ids if it has extras. -1 pads."""
         ids = torch.full((self.padded_rows, 1 + self.columns.widths[-1]), -1)
         for row, span in self.placed_spans():
-            ask, rows = span.chunk.ask, slice(row, row + len(span))
+            scoring, rows = span.chunk.scoring, slice(row, row + len(span))
             ids[rows, 0] = torch.tensor(span.targets)
-            if ask.chosen is not None:
-                first = span.positions.start - ask.start
-                ids[rows, 1 : 1 + ask.m] = torch.tensor(ask.chosen[first : first + len(span)])
+            if scoring.chosen is not None:
+                first = span.positions.start - scoring.start
+                ids[rows, 1 : 1 + scoring.m] = torch.tensor(
+                    scoring.chosen[first : first + len(span)]
+                )
         return ids
 
     @cached_property
@@ -50,7 +52,7 @@ class Tile:
         fp32 = torch.finfo(torch.float32)
         scales = torch.ones(self.padded_rows, 1, dtype=torch.float32)
         for row, span in self.placed_spans():
-            scale = 1 / span.chunk.ask.temperature
+            scale = 1 / span.chunk.scoring.temperature
             scales[row : row + len(span)] = min(max(scale, fp32.tiny), fp32.max)
         return scales
 
@@ -93,8 +95,8 @@ class Tiler:
         spans, inputs = self._spans, self._inputs
         self._spans, self._inputs = [], None
         if spans:
-            asks = [span.chunk.ask for span in spans]
-            k, extras = max(max(a.k, a.m) for a in asks), any(a.has_extras for a in asks)
+            wanted = [span.chunk.scoring for span in spans]
+            k, extras = max(max(it.k, it.m) for it in wanted), any(it.has_extras for it in wanted)
             rows = self._shapes.padded_rows(sum(map(len, spans)))
             yield Tile(spans, inputs, rows, self._shapes.padded_columns(k, extras))
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..log import logger
 from ..settings import ROWS
-from .ask import Ask
 from .device import Execution
 from .layout import Chunk, Span
+from .params import ScoringParams
 from .rows import Rows
 from .scorer import Scorer
 from .shapes import Columns, Shapes
@@ -40,14 +40,14 @@ class Probe:
         """One tile, by the way that a request's rows take. None after an exception or a NaN."""
         last_id = scorer.head.vocab_size - 1
         prompt = [0, *(last_id * row // (rows - 1) for row in range(rows))]
-        ask = Ask(columns.k)
+        scoring = ScoringParams(columns.k)
         if columns.extras:
             chosen = np.add.outer(prompt[1:], np.arange(columns.k)) % (last_id + 2) - 1
-            ask = Ask(columns.k, 0, chosen.astype(np.int32), entropy=True)
+            scoring = ScoringParams(columns.k, 0, chosen.astype(np.int32), entropy=True)
         tiler = Tiler(shapes, scorer.execution)
-        chunk = Chunk("probe", prompt, ask, 0, rows)
+        chunk = Chunk("probe", prompt, scoring, 0, rows)
         first, second = Span(chunk, range(rows), 0, 0).split(rows // 2)
-        second = replace(second, chunk=replace(chunk, ask=replace(ask, temperature=2)))
+        second = replace(second, chunk=replace(chunk, scoring=replace(scoring, temperature=2)))
         (tile,) = (*tiler.add([first, second], *self.inputs(shapes.rows)), *tiler.flush())
         tile = replace(tile, columns=columns)
         summaries = scorer.launch(tile)
@@ -61,7 +61,7 @@ def rehearse_selection(
     """Compile the taking of rows from an output of this shape, into a new tile and a begun one."""
     tiler, span = (
         Tiler(shapes, execution),
-        Span(Chunk("probe", [0, 0], Ask(), 0, 1), range(1), 0, 0),
+        Span(Chunk("probe", [0, 0], ScoringParams(), 0, 1), range(1), 0, 0),
     )
     for _ in range(2):
         list(tiler.add([span], output, lora_mask))

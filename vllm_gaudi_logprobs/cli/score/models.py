@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ... import settings
-from ...scoring.ask import Ask
+from ...scoring.params import ScoringParams
 from ..answers import Malformed, array_field, positions
 from ..client import ARRAY_ROUTE, COMPLETIONS, TOKEN_ROUTE, Server
 from ..connection import Connection, RequestFailure
@@ -175,7 +175,9 @@ class LocalModel(Model):
         if max(prompt) >= self._scorer.vocab_size:
             raise Unscorable(f"token id {max(prompt)} is not in the model's vocabulary")
         ids = None if chosen is None else _within(chosen, self.head_size)
-        rows = self._scorer.rows(prompt, Ask(self._wanted.k, start, ids, self._wanted.entropy))
+        rows = self._scorer.rows(
+            prompt, ScoringParams(self._wanted.k, start, ids, self._wanted.entropy)
+        )
         top = rows.token_ids[:, 1:], rows.scores[:, 1:]
         entropy = rows.entropy[:, 0] if self._wanted.entropy else None
         scores = Scores(rows.scores[:, 0], rows.ranks[:, 0], *top, entropy)

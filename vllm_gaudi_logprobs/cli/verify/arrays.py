@@ -16,7 +16,7 @@ def choose(reference: Sequence[Position]) -> list[list[int]]:
     return [row[i % _CHOSEN :] + row[: i % _CHOSEN] for i, row in enumerate(rows)]
 
 
-def ask(
+def scoring(
     server: Server, prompt: Sequence[int], start: int, chosen: list[list[int]] | None, salt: str
 ) -> list[Position]:
     """With chosen ids, it asks for the entropy too."""

@@ -109,7 +109,7 @@ class Trial:
         name = f"{label}, {len(text)} tokens, arrays, k = {TOP}, start = {start}"
         chosen = arrays.choose(wanted) if extras else None
         try:
-            got = arrays.ask(self._server, text, start, chosen, salt)
+            got = arrays.scoring(self._server, text, start, chosen, salt)
         except Malformed as problem:
             return Case.malformed(name, text, problem)
         return judge(name, text, TOP, got, wanted, self._tolerance, start)

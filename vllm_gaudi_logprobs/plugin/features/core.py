@@ -127,7 +127,7 @@ def search_the_model(call: Call, runner: Runner) -> None:
 @CORE.around(ENGINE, "add_request")
 def ask_the_workers(call: Call, core: Any, request: Request) -> Any:
     """Learns the model's unmended faults before the first scored request is scheduled."""
-    if core.scheduler.score_keeper.ask_of(request):
+    if core.scheduler.score_keeper.scoring_params_of(request):
         core.scheduler.score_keeper.workers.ask_once(core.model_executor)
     return call()
 
@@ -193,10 +193,12 @@ async def hand_over_images_async(
 ) -> Any:
     """Sends a refused request's images to the engine, whose cache must match the front end's."""
     from ..server.refusal import Refusal
-    from ..wire.asks import ask_of
+    from ..wire.extra_args import scoring_params_of
 
     # vLLM renders a stream in a task of its own, where a refusal would lose the images.
-    if isinstance(prompt, AsyncGenerator) and ask_of(params, engine.model_config.get_vocab_size()):
+    if isinstance(prompt, AsyncGenerator) and scoring_params_of(
+        params, engine.model_config.get_vocab_size()
+    ):
         raise Refusal("prompt_logprobs needs the whole prompt at once, not a stream of inputs.")
     try:
         return await call()
@@ -219,7 +221,7 @@ def raise_after_the_batch(call: Call, llm: Any) -> Any:
 def raise_for_one_request(call: Call, engine: Any, prompt: Any, sampling_params: Any) -> Any:
     """Makes `AsyncLLM.generate` raise `ScoringError` if its prompt gets no scores."""
     from ..server import failures
-    from ..wire.asks import ask_of
+    from ..wire.extra_args import scoring_params_of
 
-    is_scored = ask_of(sampling_params, engine.model_config.get_vocab_size())
+    is_scored = scoring_params_of(sampling_params, engine.model_config.get_vocab_size())
     return failures.check_stream(call()) if is_scored else call()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...scoring.ask import Ask
+from ...scoring.params import ScoringParams
 from ...scoring.rows import Rows
 
 # The hash of the prompt up to a block's end, the next token, which the last row scores, and the
@@ -18,14 +18,14 @@ _OVERHEAD_BYTES = 2048
 _LARGEST_SHARE = 8  # one prompt fills at most an eighth of the cache, so a huge k flushes little
 
 
-def serves(kept: Ask, ask: Ask) -> bool:
+def serves(kept: ScoringParams, scoring: ScoringParams) -> bool:
     """Whether rows that were scored for one ask hold all that another wants."""
-    has_columns = ask.k <= kept.k and ask.entropy <= kept.entropy and not ask.m
-    return has_columns and ask.temperature == kept.temperature
+    has_columns = scoring.k <= kept.k and scoring.entropy <= kept.entropy and not scoring.m
+    return has_columns and scoring.temperature == kept.temperature
 
 
 class _Entry(NamedTuple):
-    ask: Ask
+    scoring: ScoringParams
     rows: Rows
     nbytes: int
 
@@ -35,22 +35,22 @@ class ScoreCache:
         self.max_bytes, self._max_blocks, self.nbytes = max_bytes, max_blocks, 0
         self._entries: OrderedDict[Key, _Entry] = OrderedDict()  # the least recently used first
 
-    def get(self, key: Key, ask: Ask) -> Rows | None:
+    def get(self, key: Key, scoring: ScoringParams) -> Rows | None:
         entry = self._entries.get(key)
-        return entry.rows if entry and serves(entry.ask, ask) else None
+        return entry.rows if entry and serves(entry.scoring, scoring) else None
 
-    def keep(self, keys: Sequence[Key], block: int, ask: Ask, result: Rows) -> None:
+    def keep(self, keys: Sequence[Key], block: int, scoring: ScoringParams, result: Rows) -> None:
         """Copies the blocks of one prompt's result. `keys` are those of all its blocks."""
-        kept = replace(ask, start=0, chosen=None)
+        kept = replace(scoring, start=0, chosen=None)
         nbytes = block * kept.row_bytes + _OVERHEAD_BYTES
-        first = -(-ask.start // block)  # the first block that has all of its rows
+        first = -(-scoring.start // block)  # the first block that has all of its rows
         room = self.max_bytes // _LARGEST_SHARE // nbytes
         self._touch(keys)
         with suppress(MemoryError):  # the request has its scores all the same
             for index, key in enumerate(keys[first : first + room], first):
                 if self.get(key, kept) is None:
                     rows = Rows.allocate(block, replace(kept, k=result.k))
-                    rows.fill(result.cut(index * block - ask.start, block))
+                    rows.fill(result.cut(index * block - scoring.start, block))
                     self._put(key, _Entry(kept, rows, nbytes))
         self._touch(keys)
 

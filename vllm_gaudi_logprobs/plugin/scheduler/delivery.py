@@ -14,7 +14,7 @@ from ...scoring.failure import Failure
 from ...scoring.rows import Rows
 from ..patching import compat
 from ..patching.seams import Request, Scheduler
-from ..wire import asks, results
+from ..wire import extra_args, results
 from .pending import PendingScores
 
 
@@ -37,8 +37,10 @@ def deliver(scheduler: Scheduler, request: Request, pending: PendingScores, outp
 def refuse(scheduler: Scheduler, request: Request, pending: PendingScores, why: str) -> Any:
     """Ends a request that a known fault reaches, and returns the output that says so."""
     output = EngineCoreOutput(request.request_id, [])
-    message = f"The request is refused ({asks.KNOWN_FAULT}), as its scores would be wrong. {why}"
-    _fail(scheduler, request, pending, output, asks.KNOWN_FAULT, message)
+    message = (
+        f"The request is refused ({extra_args.KNOWN_FAULT}), as its scores would be wrong. {why}"
+    )
+    _fail(scheduler, request, pending, output, extra_args.KNOWN_FAULT, message)
     return output
 
 
@@ -58,17 +60,17 @@ def _fail(
     output.new_token_ids = []
     compat.drop_sampled_logprobs(output)
     output.finish_reason, output.stop_reason = FinishReason.ERROR, message
-    output.kv_transfer_params = (output.kv_transfer_params or {}) | {asks.FAILURE_KEY: label}
+    output.kv_transfer_params = (output.kv_transfer_params or {}) | {extra_args.FAILURE_KEY: label}
     if request.sampling_params.prompt_logprobs is not None:
-        targets = pending.prompt[pending.ask.start + 1 :]
+        targets = pending.prompt[pending.scoring.start + 1 :]
         output.new_prompt_logprobs_tensors = _tensors(Rows.filler(targets))
 
 
 def _attach(rows: Rows, params: Any, output: Any) -> None:
     if params.prompt_logprobs is not None:
         output.new_prompt_logprobs_tensors = _tensors(rows)
-    if asks.wants_arrays(params):
-        output.kv_transfer_params = {asks.KEY: results.pack(rows)}
+    if extra_args.wants_arrays(params):
+        output.kv_transfer_params = {extra_args.KEY: results.pack(rows)}
     elif (ids := compat.native_chosen_ids(params)) is not None:
         chosen = rows.chosen[len(rows.chosen) - len(ids) :]
         compat.attach_chosen_scores(output, _tensor(chosen))

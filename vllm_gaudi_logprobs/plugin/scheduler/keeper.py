@@ -9,13 +9,13 @@ from weakref import WeakKeyDictionary
 
 from vllm.v1.request import RequestStatus
 
-from ...scoring.accumulator import Piece
-from ...scoring.ask import Ask
+from ...scoring.accumulator import ChunkResult
 from ...scoring.failure import Failure
 from ...scoring.layout import Chunk
+from ...scoring.params import ScoringParams
 from ..patching import compat
 from ..patching.seams import Request, Scheduler, Step
-from ..wire.asks import ask_of, is_prefilled_elsewhere
+from ..wire.extra_args import is_prefilled_elsewhere, scoring_params_of
 from ..wire.reuse_state import ReuseState
 from . import delivery, eligibility
 from .pending import PendingScores
@@ -41,13 +41,13 @@ class ScoreKeeper:
         self.reuse_state = eligibility.decide(scheduler)
         self.reuse = Reuse(scheduler) if self.reuse_state is ReuseState.ON else None
 
-    def ask_of(self, request: Request) -> Ask | None:
+    def scoring_params_of(self, request: Request) -> ScoringParams | None:
         vocab_size = self._scheduler.vllm_config.model_config.get_vocab_size()
-        return ask_of(request.sampling_params, vocab_size)
+        return scoring_params_of(request.sampling_params, vocab_size)
 
     def on_add(self, request: Request) -> None:
-        if ask := self.ask_of(request):
-            self.pending[request] = PendingScores(request.prompt_token_ids or [], ask)
+        if scoring := self.scoring_params_of(request):
+            self.pending[request] = PendingScores(request.prompt_token_ids or [], scoring)
             compat.allow_cache_hit(request, False)  # a hit would leave rows uncomputed
             may_be_hybrid = self.reuse_state in (ReuseState.MODEL, ReuseState.DRIFT)
             if may_be_hybrid and self._scheduler.connector is not None:
@@ -70,7 +70,7 @@ class ScoreKeeper:
         for req_id, length in step.num_scheduled_tokens.items():
             if pending := self.pending.get(request := self._scheduler.requests[req_id]):
                 start = request.num_computed_tokens - length  # the step is already counted
-                chunk = Chunk(req_id, pending.prompt, pending.ask, start, length)
+                chunk = Chunk(req_id, pending.prompt, pending.scoring, start, length)
                 scored[req_id] = _Scheduled(request, chunk, request.num_preemptions)
 
     def gather(self, step: Step, runner_output: Any) -> dict[str, Request]:
@@ -97,7 +97,7 @@ class ScoreKeeper:
         request, chunk, preemptions = scheduled
         if (pending := self.pending.get(request)) is None:  # delivered since it was scheduled
             return
-        piece = piece if isinstance(piece, Piece) else Piece(failure=Failure.NO_RESULT)
+        piece = piece if isinstance(piece, ChunkResult) else ChunkResult(failure=Failure.NO_RESULT)
         pending.accumulator.write(chunk.positions, piece)
         has_blocks = request.status == RequestStatus.RUNNING
         is_last = chunk.start + chunk.length >= len(pending.prompt)

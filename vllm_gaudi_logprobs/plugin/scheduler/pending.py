@@ -6,15 +6,15 @@ from functools import cached_property
 
 from ... import settings
 from ...scoring.accumulator import Accumulator
-from ...scoring.ask import Ask
+from ...scoring.params import ScoringParams
 
 
 @dataclass(eq=False)
 class PendingScores:
     prompt: Sequence[int]
-    ask: Ask
+    scoring: ScoringParams
 
     @cached_property
     def accumulator(self) -> Accumulator:
         """It is made on first use, so that a long queue holds no buffers."""
-        return Accumulator(self.prompt, self.ask, settings.load().max_host_mb)
+        return Accumulator(self.prompt, self.scoring, settings.load().max_host_mb)

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from vllm.v1.request import RequestStatus
 
 from ... import settings
-from ...scoring.accumulator import Piece
+from ...scoring.accumulator import ChunkResult
 from ...scoring.failure import Failure
 from ...scoring.rows import Rows
 from ..patching import compat
 from ..patching.seams import Request, Scheduler, Step
-from ..wire.asks import is_prefilled_elsewhere
+from ..wire.extra_args import is_prefilled_elsewhere
 from .cache import Key, ScoreCache, serves
 from .pending import PendingScores
 from .spaces import Spaces, adapter_of, rehash
@@ -90,17 +90,20 @@ class Reuse:
             self.cache.remove(keys)
         else:
             self._cache_blocks(request, request.num_prompt_tokens)
-            self.cache.keep(keys, self._block, self._trusted[request].pending.ask, result)
+            self.cache.keep(keys, self._block, self._trusted[request].pending.scoring, result)
 
     @contextmanager
     def looking_up(self, request: Request) -> Iterator[None]:
         """Limits a trusted request's hit to the run of blocks whose rows are kept."""
         if trusted := self._trusted.get(request):
-            ask, count = trusted.pending.ask, 0
+            scoring, count = trusted.pending.scoring, 0
             if self._joins(request, trusted):
                 usable = self._usable_blocks(request)
-                count = min(ask.start // self._block, usable)  # earlier blocks need no rows
-                while count < usable and self.cache.get(self._key(request, count), ask) is not None:
+                count = min(scoring.start // self._block, usable)  # earlier blocks need no rows
+                while (
+                    count < usable
+                    and self.cache.get(self._key(request, count), scoring) is not None
+                ):
                     count += 1
             self.longest_hit = count * self._block
         try:
@@ -113,9 +116,9 @@ class Reuse:
         if (trusted := self._trusted.get(request)) is None:
             return
         pending, size = trusted.pending, self._block
-        for index in range(pending.ask.start // size, hit // size):
-            rows = self.cache.get(self._key(request, index), pending.ask)
-            pending.accumulator.write(range(index * size, (index + 1) * size), Piece(rows))
+        for index in range(pending.scoring.start // size, hit // size):
+            rows = self.cache.get(self._key(request, index), pending.scoring)
+            pending.accumulator.write(range(index * size, (index + 1) * size), ChunkResult(rows))
         trusted.is_ending = end >= request.num_prompt_tokens
         if trusted.is_ending and self._shares(request):
             self._ending.add(request)
@@ -136,13 +139,13 @@ class Reuse:
         """A request waits again only for a longer prefix, so failing writers cannot hold it up."""
         if not trusted.waits_left:  # or a chain of prefixes would run one link at a time
             return False
-        ask = trusted.pending.ask
+        scoring = trusted.pending.scoring
         for index in reversed(range(trusted.blocks_awaited, self._usable_blocks(request))):
             writer = self._writers.get(request.block_hashes[index])
             if self._is_ending(writer):
-                theirs, position = self._trusted[writer].pending.ask, index * self._block
-                has_rows = theirs.start <= position and serves(theirs, ask)
-                if has_rows or position + self._block <= ask.start:
+                theirs, position = self._trusted[writer].pending.scoring, index * self._block
+                has_rows = theirs.start <= position and serves(theirs, scoring)
+                if has_rows or position + self._block <= scoring.start:
                     trusted.awaited, trusted.blocks_awaited = weakref.ref(writer), index + 1
                     trusted.waits_left -= 1
                     return True
@@ -172,4 +175,8 @@ class Reuse:
 
     def _key(self, request: Request, index: int) -> Key:
         target = request.prompt_token_ids[(index + 1) * self._block]
-        return request.block_hashes[index], target, self._trusted[request].pending.ask.temperature
+        return (
+            request.block_hashes[index],
+            target,
+            self._trusted[request].pending.scoring.temperature,
+        )

@@ -3,21 +3,21 @@
 from typing import Any
 
 from ... import settings
-from ...scoring.ask import Ask
+from ...scoring.params import ScoringParams
 from ..features import arrays
 from ..patching import plan
-from ..wire.asks import ask_of
+from ..wire.extra_args import scoring_params_of
 from . import http
 from .refusal import Refusal
 
 
 def check(processor: Any, request: Any) -> None:
     vocab_size = processor.model_config.get_vocab_size()
-    if ask := ask_of(request.sampling_params, vocab_size):
+    if scoring := scoring_params_of(request.sampling_params, vocab_size):
         if why := _why_invalid(processor, request, vocab_size):
             raise Refusal(why, request=request)
         _check_entries(request)
-        check_size(ask, len(request.prompt_token_ids), request.sampling_params.n, request)
+        check_size(scoring, len(request.prompt_token_ids), request.sampling_params.n, request)
 
 
 def _why_invalid(processor: Any, request: Any, vocab_size: int) -> str | None:
@@ -50,11 +50,11 @@ def _check_entries(request: Any) -> None:
         )
 
 
-def check_size(ask: Ask, length: int, n: int = 1, request: Any = None) -> None:
-    size_mb, limit_mb = n * ask.megabytes(length), settings.load().max_host_mb
+def check_size(scoring: ScoringParams, length: int, n: int = 1, request: Any = None) -> None:
+    size_mb, limit_mb = n * scoring.megabytes(length), settings.load().max_host_mb
     if size_mb > limit_mb:  # each of the n samples has a copy
         raise Refusal(
-            f"prompt_logprobs={ask.k} for {length} tokens and n={n} needs {size_mb:.1f} MiB "
+            f"prompt_logprobs={scoring.k} for {length} tokens and n={n} needs {size_mb:.1f} MiB "
             f"of host memory, but {settings.MAX_HOST_MB} is {limit_mb}. "
             "Ask for fewer logprobs, send a shorter prompt, or raise that setting.",
             "max_host_mb",

@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from ...scoring.ask import Ask
+from ...scoring.params import ScoringParams
 from ...scoring.rows import Rows
 from . import npy
 from .pacing import Parts
@@ -25,12 +25,14 @@ class PromptLogprobsResponse(BaseModel):
     entropy: str | None = Field(None, description="[R] float32, in nats, if asked for")
 
 
-def encode(prompt: list[int], cached_tokens: int, ask: Ask, blocks: list[Rows]) -> Parts:
+def encode(
+    prompt: list[int], cached_tokens: int, scoring: ScoringParams, blocks: list[Rows]
+) -> Parts:
     usage = {"prompt_tokens": len(prompt), "completion_tokens": 0, "total_tokens": len(prompt)}
     details = {"prompt_tokens_details": {"cached_tokens": cached_tokens}}
     head = {"prompt_token_ids": prompt, "usage": usage | details}
     yield json.dumps(head, separators=(",", ":")).encode().removesuffix(b"}")
-    fields = [_fields(block, ask) for block in blocks]
+    fields = [_fields(block, scoring) for block in blocks]
     for name in fields[0]:
         yield f',"{name}":"'.encode()
         yield from npy.to_base64(npy.dump([block[name] for block in fields]))
@@ -38,11 +40,11 @@ def encode(prompt: list[int], cached_tokens: int, ask: Ask, blocks: list[Rows]) 
     yield b"}"
 
 
-def _fields(rows: Rows, ask: Ask) -> dict[str, NDArray[Any]]:
+def _fields(rows: Rows, scoring: ScoringParams) -> dict[str, NDArray[Any]]:
     arrays: dict[str, NDArray[Any]] = {"logprobs": rows.scores[:, 0], "ranks": rows.ranks[:, 0]}
     arrays |= {"top_token_ids": rows.token_ids[:, 1:], "top_logprobs": rows.scores[:, 1:]}
-    if ask.chosen is not None:
+    if scoring.chosen is not None:
         arrays["prompt_token_id_logprobs"] = rows.chosen
-    if ask.entropy:
+    if scoring.entropy:
         arrays["entropy"] = rows.entropy[:, 0]
     return arrays

@@ -5,7 +5,7 @@ from contextlib import aclosing
 from typing import Any
 
 from ... import ScoringError
-from ..wire import asks
+from ..wire import extra_args
 
 Outputs = AsyncGenerator[Any, None]
 
@@ -33,7 +33,7 @@ async def check_stream(outputs: Outputs) -> Outputs:
 
 def label_of(output: Any) -> str:
     """vLLM passes on the label of only the last of n samples, and that sample may be sound."""
-    return str((output.kv_transfer_params or {}).get(asks.FAILURE_KEY, "unknown"))
+    return str((output.kv_transfer_params or {}).get(extra_args.FAILURE_KEY, "unknown"))
 
 
 def _is_ours(output: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from ... import ScoringError
 from ..patching import compat
 from ..patching.hooks import Call
-from ..wire import asks
+from ..wire import extra_args
 from . import http
 from .failures import Outputs, label_of
 from .metrics import count_refusal, metrics
@@ -18,14 +18,16 @@ from .refusal import Refusal
 
 def generate(call: Call, engine: Any, prompt: Any, sampling_params: Any) -> Any:
     within = http.current.get()
-    ask = within and asks.ask_of(sampling_params, engine.model_config.get_vocab_size())
-    if not (within and ask):
+    scoring = within and extra_args.scoring_params_of(
+        sampling_params, engine.model_config.get_vocab_size()
+    )
+    if not (within and scoring):
         return call()
-    rows = len(ask.positions(len(token_ids_of(prompt))))
-    if sampling_params.prompt_logprobs is not None and not asks.wants_arrays(sampling_params):
-        within.entries += rows * (ask.k + 1) * sampling_params.n
+    rows = len(scoring.positions(len(token_ids_of(prompt))))
+    if sampling_params.prompt_logprobs is not None and not extra_args.wants_arrays(sampling_params):
+        within.entries += rows * (scoring.k + 1) * sampling_params.n
     within.prompts += 1
-    return _watch(call(), within, within.prompts - 1, rows, ask.start)
+    return _watch(call(), within, within.prompts - 1, rows, scoring.start)
 
 
 def token_ids_of(prompt: Any) -> list[int]:
@@ -53,7 +55,7 @@ async def _watch(
         place = f" Its prompt is at index {index} of the list." if within.prompts > 1 else ""
         message, label = f"{error}{place}", label_of(error.outputs[0])
         # For any other class of error, vLLM's routes may say only "Internal server error".
-        if label == asks.KNOWN_FAULT:
+        if label == extra_args.KNOWN_FAULT:
             raise counted(Refusal(message, label), within) from None
         metrics().failures.labels(label).inc()
         raise compat.generation_error(message) from None

@@ -7,7 +7,7 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
-from ..wire.asks import KNOWN_FAULT
+from ..wire.extra_args import KNOWN_FAULT
 
 MODEL_IS_GONE = "model: it was unloaded or swapped while the request waited."
 

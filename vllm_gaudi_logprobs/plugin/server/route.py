@@ -16,11 +16,11 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from ...log import logger
-from ...scoring.ask import Ask
 from ...scoring.failure import Failure
+from ...scoring.params import ScoringParams
 from ..features import arrays
 from ..patching import compat, plan
-from ..wire import asks, results
+from ..wire import extra_args, results
 from . import answer, bodies, schema
 from .admission import check_size
 from .budget import budget
@@ -64,7 +64,7 @@ class _Checked:
     """What is kept of a request while it waits for its share. Its body is not kept."""
 
     prompt: Any  # as vLLM's renderer made it
-    ask: Ask
+    scoring: ScoringParams
     model: str | None
     priority: int
     model_config: Any  # of the model that it was tokenized and checked for
@@ -82,7 +82,7 @@ class _Exchange(Response):
         request = await _check(raw_request)
         if isinstance(request, Response):
             return await request(scope, receive, send)
-        nbytes = request.ask.nbytes(len(request.prompt["prompt_token_ids"]))
+        nbytes = request.scoring.nbytes(len(request.prompt["prompt_token_ids"]))
         with budget().share(nbytes) as share:
             response = await _score(request, raw_request, share.admitted)
             await (response or Response())(scope, receive, send)  # None if the client has left
@@ -106,9 +106,9 @@ async def _check(raw_request: Request) -> _Checked | Response:
         if not isinstance(rendered, list):  # vLLM's own answer, as for an unknown model
             return JSONResponse(rendered.model_dump(), rendered.error.code)
         length = len(rendered[0]["prompt_token_ids"])
-        ask = await asyncio.to_thread(schema.to_ask, request, length, limits)
-        check_size(ask, length)  # now, or it would hold up the queue only to be refused
-    return _Checked(rendered[0], ask, request.model, request.priority, config)
+        scoring = await asyncio.to_thread(schema.to_scoring_params, request, length, limits)
+        check_size(scoring, length)  # now, or it would hold up the queue only to be refused
+    return _Checked(rendered[0], scoring, request.model, request.priority, config)
 
 
 @api_utils.with_cancellation  # type: ignore[untyped-decorator]
@@ -116,7 +116,7 @@ async def _check(raw_request: Request) -> _Checked | Response:
 async def _score(request: _Checked, raw_request: Request, admitted: asyncio.Event) -> Response:
     """It is cancelled if the connection drops, which ends the wait or aborts the request."""
     await admitted.wait()
-    state, ask = raw_request.app.state, request.ask
+    state, scoring = raw_request.app.state, request.scoring
     models = state.openai_serving_models
     adapter = models.lora_requests.get(request.model)
     if request.model and not (adapter or models.is_base_model(request.model)):
@@ -126,7 +126,7 @@ async def _score(request: _Checked, raw_request: Request, admitted: asyncio.Even
         temperature=0,
         detokenize=False,
         output_kind=RequestOutputKind.FINAL_ONLY,
-        extra_args={asks.KEY: asks.pack(ask)},
+        extra_args={extra_args.KEY: extra_args.pack(scoring)},
     )
     outputs = state.engine_client.generate(
         request.prompt,
@@ -141,9 +141,9 @@ async def _score(request: _Checked, raw_request: Request, admitted: asyncio.Even
     if state.engine_client.model_config is not request.model_config:
         _refuse_as_its_model_is_gone()
     # Taken out, since vLLM may refer to the output for a while yet.
-    if packed := (output.kv_transfer_params or {}).pop(asks.KEY, None):
+    if packed := (output.kv_transfer_params or {}).pop(extra_args.KEY, None):
         prompt, cached = request.prompt["prompt_token_ids"], output.num_cached_tokens or 0
-        return PacedResponse(answer.encode(prompt, cached, ask, results.unpack(packed)))
+        return PacedResponse(answer.encode(prompt, cached, scoring, results.unpack(packed)))
     if (reason := output.outputs[0].finish_reason) in ("length", "stop"):
         raise compat.generation_error(Failure.NO_RESULT.message)
     # A pause, a sleep or a shutdown has aborted it. Clients retry this status.

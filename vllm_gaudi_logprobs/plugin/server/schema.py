@@ -1,4 +1,4 @@
-"""The array route's request, and the checks that turn it into an `Ask`.
+"""The array route's request, and the checks that turn it into an `ScoringParams`.
 
 An id takes 2 bytes in JSON and up to 40 as a Python object. So the two fields that can be long stay
 JSON text until their size has been checked, and a bad body costs a few times its own size at most.
@@ -16,7 +16,7 @@ import numpy as np
 from msgspec import Meta, Raw
 from numpy.typing import NDArray
 
-from ...scoring.ask import Ask
+from ...scoring.params import ScoringParams
 from ...scoring.shapes import real_k
 from . import npy
 from .refusal import Refusal
@@ -113,7 +113,7 @@ def prompt_of(request: PromptLogprobsRequest, limits: Limits) -> str | list[int]
         return prompt
 
 
-def to_ask(request: PromptLogprobsRequest, length: int, limits: Limits) -> Ask:
+def to_scoring_params(request: PromptLogprobsRequest, length: int, limits: Limits) -> ScoringParams:
     """`length` is the prompt's, in tokens."""
     if length >= limits.max_model_len:  # the engine samples one token after it
         raise Refusal(
@@ -127,7 +127,7 @@ def to_ask(request: PromptLogprobsRequest, length: int, limits: Limits) -> Ask:
         raise Refusal(f"prompt_logprob_start: it must be less than {length - 1} for this prompt.")
     with _refusing("prompt_logprob_token_ids"):
         chosen = _chosen(request.prompt_logprob_token_ids, length - 1 - start, limits)
-    return Ask(k, start, chosen, request.entropy, request.temperature)
+    return ScoringParams(k, start, chosen, request.entropy, request.temperature)
 
 
 def _chosen(given: Raw, rows: int, limits: Limits) -> NDArray[np.int32] | None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ...log import logger
-from ...scoring.accumulator import Piece
+from ...scoring.accumulator import ChunkResult
 from ...scoring.pipeline import Pipeline
 from ..patching.seams import Step
 from . import startup, steps
@@ -62,7 +62,7 @@ def subclass(base: Any) -> type:
                 self._rehearse(result[0], lora_logits_mask)
             return result
 
-        def _get_prompt_logprobs_dict(self, *args: Any, **kwargs: Any) -> dict[str, Piece]:
+        def _get_prompt_logprobs_dict(self, *args: Any, **kwargs: Any) -> dict[str, ChunkResult]:
             """vLLM never sees these: the score keeper takes them out of the step's output."""
             return self.scoring_pipeline.finish() if self.scoring_pipeline else {}
 

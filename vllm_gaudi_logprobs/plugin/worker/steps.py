@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...scoring.layout import Chunk
 from ..patching.seams import Runner, Step
-from ..wire.asks import ask_of
+from ..wire.extra_args import scoring_params_of
 
 
 def chunks(step: Step, runner: Runner) -> Iterator[Chunk]:
@@ -19,8 +19,12 @@ def chunks(step: Step, runner: Runner) -> Iterator[Chunk]:
         # Newer runners get a preempted request back as a new one, with its outputs.
         if outputs.get(req_id, len(request.output_token_ids)):
             continue
-        if (ask := ask_of(request.sampling_params, vocab_size)) and request.prompt_token_ids:
-            yield Chunk(req_id, request.prompt_token_ids, ask, request.num_computed_tokens, length)
+        if (
+            scoring := scoring_params_of(request.sampling_params, vocab_size)
+        ) and request.prompt_token_ids:
+            yield Chunk(
+                req_id, request.prompt_token_ids, scoring, request.num_computed_tokens, length
+            )
 
 
 def prefills(inputs: Any) -> Iterator[tuple[Sequence[str], Tensor]]:

@@ -54,7 +54,7 @@ FAULT = Fault(
 @FAULT.around(SCHEDULER, "add_request")
 def note(call: Call, state: _Unfit, request: Request) -> Any:
     """With speculative decoding, notes a scored request that cannot go beside drafts."""
-    if state.scheduler.score_keeper.ask_of(request) and _is_unfit(request):
+    if state.scheduler.score_keeper.scoring_params_of(request) and _is_unfit(request):
         state.requests.add(request)
     return call()
 

@@ -48,11 +48,11 @@ FAULT = Fault(
 def refuse_a_grammar(call: Call, processor: Any) -> Any:
     """With speculative decoding, refuses a scored request that has a grammar."""
     from ...server.refusal import Refusal
-    from ...wire.asks import ask_of
+    from ...wire.extra_args import scoring_params_of
 
     request = call()
     params, vocab_size = request.sampling_params, processor.model_config.get_vocab_size()
-    is_scored = ask_of(params, vocab_size)
+    is_scored = scoring_params_of(params, vocab_size)
     if is_scored and params.structured_outputs and processor.vllm_config.speculative_config:
         raise Refusal(
             "vllm-gaudi cannot apply structured_outputs (or response_format, or a forced "

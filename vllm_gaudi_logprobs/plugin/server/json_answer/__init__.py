@@ -13,11 +13,11 @@ from contextlib import ExitStack, aclosing
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from ....scoring.ask import Ask
+from ....scoring.params import ScoringParams
 from ....scoring.shapes import real_k
 from ...patching import compat
 from ...patching.hooks import Call
-from ...wire import asks
+from ...wire import extra_args
 from ..budget import Share, budget
 from ..failures import Outputs
 from ..generate import counted, token_ids_of
@@ -64,17 +64,19 @@ class JsonAnswer:
         order. So a prompt with images cannot wait once it is rendered and its length is known.
         """
         if (model := engine.model_config).is_multimodal_model:
-            ask = Ask(max(0, real_k(k, model.get_vocab_size())))
-            rows = min(max(1, n) * model.max_model_len, self._within.max_entries // (ask.k + 1))
-            await self._wait(rows * ask.row_bytes, max_tokens, engine)
+            scoring = ScoringParams(max(0, real_k(k, model.get_vocab_size())))
+            rows = min(max(1, n) * model.max_model_len, self._within.max_entries // (scoring.k + 1))
+            await self._wait(rows * scoring.row_bytes, max_tokens, engine)
 
     def add(self, outputs: Outputs, engine: Any, prompt: Any, params: Any, name: str) -> Outputs:
-        ask = asks.ask_of(params, engine.model_config.get_vocab_size())
-        assert ask
+        scoring = extra_args.scoring_params_of(params, engine.model_config.get_vocab_size())
+        assert scoring
         length, mask = len(token_ids_of(prompt)), compat.echo_mask(prompt)
         scores = PromptScores(self._next_mark(), length, mask, self.echo_as_ids)
         self._marked.append(_Marked(b"[]", scores.write_prompt_logprobs, scores))
-        self._nbytes += params.n * ask.nbytes(length) + (not self.prompts) * _JSON_BYTES * ask.k
+        self._nbytes += (
+            params.n * scoring.nbytes(length) + (not self.prompts) * _JSON_BYTES * scoring.k
+        )
         self.prompts[name], self._unsent[scores] = scores, params.n
         return self._serve(outputs, scores, engine, params.max_tokens)
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, eq=False)
-class Ask:
+class ScoringParams:
     """The row at position p scores token p + 1, so a prompt's last token has no row."""
 
     k: int = 0  # how many of each row's best tokens to list

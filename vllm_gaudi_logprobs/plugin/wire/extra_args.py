@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...scoring.ask import Ask
+from ...scoring.params import ScoringParams
 from ...scoring.shapes import real_k
 from ..patching import compat
 from ..patching.seams import Request
@@ -19,7 +19,7 @@ KNOWN_FAULT = "known_fault"  # the label of a request that the engine has refuse
 _HEADER = struct.Struct("<qq?dqq7x")
 
 
-def ask_of(params: Any, vocab_size: int) -> Ask | None:
+def scoring_params_of(params: Any, vocab_size: int) -> ScoringParams | None:
     if wants_arrays(params):
         return _unpack(params.extra_args[KEY])
     k, chosen = getattr(params, "prompt_logprobs", None), compat.native_chosen_ids(params)
@@ -32,7 +32,7 @@ def ask_of(params: Any, vocab_size: int) -> Ask | None:
         if chosen is not None:
             chosen = np.pad(chosen, ((start, 0), (0, 0)), constant_values=-1)
         start = 0
-    return Ask(real_k(k or 0, vocab_size), start, chosen)
+    return ScoringParams(real_k(k or 0, vocab_size), start, chosen)
 
 
 def wants_arrays(params: Any) -> bool:
@@ -48,14 +48,14 @@ def is_prefilled_elsewhere(request: Request) -> bool:
     )
 
 
-def pack(ask: Ask) -> bytes:
-    fields = (ask.k, ask.start, ask.entropy, ask.temperature)
-    if ask.chosen is None:
+def pack(scoring: ScoringParams) -> bytes:
+    fields = (scoring.k, scoring.start, scoring.entropy, scoring.temperature)
+    if scoring.chosen is None:
         return _HEADER.pack(*fields, -1, -1)
-    return _HEADER.pack(*fields, *ask.chosen.shape) + ask.chosen.tobytes()
+    return _HEADER.pack(*fields, *scoring.chosen.shape) + scoring.chosen.tobytes()
 
 
-def _unpack(data: bytes) -> Ask:
+def _unpack(data: bytes) -> ScoringParams:
     k, start, entropy, temperature, rows, m = _HEADER.unpack_from(data)
     ids = np.frombuffer(data, np.int32, offset=_HEADER.size)
-    return Ask(k, start, None if m < 0 else ids.reshape(rows, m), entropy, temperature)
+    return ScoringParams(k, start, None if m < 0 else ids.reshape(rows, m), entropy, temperature)
