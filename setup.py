@@ -33,7 +33,7 @@ setup(
     entry_points={
         "vllm.general_plugins": ["gaudi_logprobs = vllm_gaudi_logprobs:register"],
         "vllm.endpoint_plugins": [
-            "gaudi_logprobs_arrays = vllm_gaudi_logprobs.plugin.server.route:ArrayRoute"
+            "gaudi_logprobs_arrays = vllm_gaudi_logprobs.plugin.arrays.route:ArrayRoute"
         ],
         "console_scripts": ["vllm-gaudi-logprobs = vllm_gaudi_logprobs.cli:main"],
     },

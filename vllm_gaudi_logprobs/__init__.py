@@ -20,6 +20,6 @@ class ScoringError(RuntimeError):
 
 def register() -> None:
     """vLLM's entry point. It runs in every vLLM process, and may run more than once."""
-    from .plugin.patching.install import install
+    from .plugin.install import install
 
     install()

@@ -10,8 +10,9 @@ from vllm.platforms import current_platform
 
 import vllm_gaudi_logprobs
 from vllm_gaudi_logprobs import settings
-from vllm_gaudi_logprobs.plugin.patching import install, order, plan, seams
-from vllm_gaudi_logprobs.plugin.worker import startup
+from vllm_gaudi_logprobs.plugin import install
+from vllm_gaudi_logprobs.plugin.core.worker import startup
+from vllm_gaudi_logprobs.plugin.patching import order, plan, seams
 from vllm_gaudi_logprobs.scoring.device import Alone, Execution
 
 # What the plugin patches on vLLM's own classes and modules.

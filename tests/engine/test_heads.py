@@ -11,7 +11,7 @@ from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from tests.support.groups import ThreadGroup
-from vllm_gaudi_logprobs.plugin.worker import heads
+from vllm_gaudi_logprobs.plugin.core.worker import heads
 from vllm_gaudi_logprobs.scoring.device import Alone, Execution
 from vllm_gaudi_logprobs.scoring.warmup import Probe
 

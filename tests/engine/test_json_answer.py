@@ -26,11 +26,11 @@ from tests.engine.front_end import (
     wait_until,
 )
 from vllm_gaudi_logprobs import settings
-from vllm_gaudi_logprobs.plugin.features import arrays
-from vllm_gaudi_logprobs.plugin.features.json_answer import JSON_ANSWER
-from vllm_gaudi_logprobs.plugin.server import pacing
-from vllm_gaudi_logprobs.plugin.server.json_answer.scores import PromptScores
-from vllm_gaudi_logprobs.plugin.server.json_answer.texts import texts_of
+from vllm_gaudi_logprobs.plugin.arrays import feature as arrays
+from vllm_gaudi_logprobs.plugin.http import pacing
+from vllm_gaudi_logprobs.plugin.json_answer.feature import JSON_ANSWER
+from vllm_gaudi_logprobs.plugin.json_answer.scores import PromptScores
+from vllm_gaudi_logprobs.plugin.json_answer.texts import texts_of
 
 MIB = 2**20
 NAN, KNOWN_FAULT = 9, 8

@@ -13,7 +13,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 from vllm.v1.engine import logprobs as vllm_logprobs
 
 from tests.engine.front_end import CHAT, COMPLETIONS, FAILING, TOKENS, VLLM, front_end
-from vllm_gaudi_logprobs.plugin.server.json_answer import middleware, scores
+from vllm_gaudi_logprobs.plugin.json_answer import middleware, scores
 
 TEXT = (
     'He said "a\\b" , didn\'t he ?\n\t\x00\x1f\x7f\u2028 [{"0": null}] \ufffd '

@@ -10,8 +10,8 @@ import pytest
 import vllm_gaudi_logprobs
 from tests.engine.loop import Loop
 from vllm_gaudi_logprobs import cli, settings
-from vllm_gaudi_logprobs.plugin import faults
-from vllm_gaudi_logprobs.plugin.patching import install, order, plan, seams
+from vllm_gaudi_logprobs.plugin import faults, install
+from vllm_gaudi_logprobs.plugin.patching import order, plan, seams
 
 RUNNER = "v1/worker/hpu_model_runner.py"
 VERIFIER = "v1/sample/hpu_rejection_sampler.py"

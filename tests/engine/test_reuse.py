@@ -13,7 +13,7 @@ from tests.engine.loop import HAS_LOOKAHEAD, WINDOW, Loop, failing
 from tests.support.arrays import ask_for, rows_of_output
 from tests.support.checks import FP32, assert_positions, assert_rows
 from tests.support.models import prompt_of
-from vllm_gaudi_logprobs.plugin.features.http import STATUS_METHOD
+from vllm_gaudi_logprobs.plugin.http.feature import STATUS_METHOD
 from vllm_gaudi_logprobs.scoring.params import ScoringParams
 
 PREFIX = prompt_of(64)

@@ -8,7 +8,7 @@ from vllm.lora.request import LoRARequest
 from tests.engine.loop import BLOCK, Loop
 from tests.runner.environment import VLLM
 from tests.support.models import prompt_of
-from vllm_gaudi_logprobs.plugin.scheduler import reuse
+from vllm_gaudi_logprobs.plugin.reuse import sharing as reuse
 
 PREFIX = prompt_of(BLOCK + 1)
 ADAPTERS = [LoRARequest(str(number), number, f"/{number}") for number in (1, 2, 3)]

@@ -23,7 +23,8 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from tests.support.arrays import ask_for, rows_of_answer
 from vllm_gaudi_logprobs import settings
-from vllm_gaudi_logprobs.plugin.server import bodies, pacing
+from vllm_gaudi_logprobs.plugin.arrays import bodies
+from vllm_gaudi_logprobs.plugin.http import pacing
 from vllm_gaudi_logprobs.plugin.wire import extra_args, results
 from vllm_gaudi_logprobs.scoring.rows import Rows
 
@@ -105,7 +106,7 @@ def wait_until(condition):
 
 @pytest.fixture
 def served(register, monkeypatch):
-    route = pytest.importorskip("vllm_gaudi_logprobs.plugin.server.route")
+    route = pytest.importorskip("vllm_gaudi_logprobs.plugin.arrays.route")
     register(MAX_PENDING_MB=str(BUDGET // MIB), MAX_HOST_MB="60")
     monkeypatch.setattr(envs, "VLLM_PLUGINS", ["gaudi_logprobs"], raising=False)
     app, stub = FastAPI(), Stub()

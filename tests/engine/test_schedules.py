@@ -8,7 +8,7 @@ from tests.engine.loop import BLOCK, WINDOW, Loop, failing
 from tests.support import schedules
 from tests.support.arrays import rows_of_output
 from tests.support.checks import FP32, assert_positions, assert_rows
-from vllm_gaudi_logprobs.plugin.scheduler import cache as score_cache
+from vllm_gaudi_logprobs.plugin.reuse import cache as score_cache
 from vllm_gaudi_logprobs.scoring.params import ScoringParams
 
 KINDS = {"abort", "natural preemption", "forced preemption", "reuse", "full cache", "arrays"}

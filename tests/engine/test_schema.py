@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from tests.support.arrays import encode
-from vllm_gaudi_logprobs.plugin.server import npy, schema
-from vllm_gaudi_logprobs.plugin.server.refusal import Refusal
+from vllm_gaudi_logprobs.plugin.arrays import npy, schema
+from vllm_gaudi_logprobs.plugin.core.refusal import Refusal
 from vllm_gaudi_logprobs.plugin.wire import extra_args
 
 IDS = "prompt_logprob_token_ids"

@@ -22,7 +22,7 @@ import pytest
 import torch
 
 import vllm_gaudi_logprobs
-from vllm_gaudi_logprobs.plugin.features.core import CORE
+from vllm_gaudi_logprobs.plugin.core.feature import CORE
 from vllm_gaudi_logprobs.plugin.patching import drift, order
 
 ROOT = Path(vllm_gaudi_logprobs.__file__).parent

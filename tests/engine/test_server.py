@@ -14,8 +14,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from tests.engine.loop import Loop
 from tests.support.models import prompt_of
 from vllm_gaudi_logprobs import ScoringError, settings
+from vllm_gaudi_logprobs.plugin.http import request as http
 from vllm_gaudi_logprobs.plugin.patching import seams
-from vllm_gaudi_logprobs.plugin.server import http
 from vllm_gaudi_logprobs.scoring.failure import Failure
 
 PROMPT = prompt_of(101)

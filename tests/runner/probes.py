@@ -9,7 +9,7 @@ from tests.runner.environment import ROOT, examples
 from tests.runner.events import play
 from tests.support.recorder import Recorder
 from tests.support.sabotage import Sabotage
-from vllm_gaudi_logprobs.plugin.features.core import CORE
+from vllm_gaudi_logprobs.plugin.core.feature import CORE
 from vllm_gaudi_logprobs.plugin.patching import drift, seams
 
 _start_up = None

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tests.support.arrays import ask_for
 from tests.support.models import prompt_of
-from vllm_gaudi_logprobs.plugin.scheduler import cache
+from vllm_gaudi_logprobs.plugin.reuse import cache
 
 KS = (0, 1, 5, 20)
 STEPS = 14  # in which requests arrive or are aborted, and the cache is reset

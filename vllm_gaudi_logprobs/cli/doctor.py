@@ -10,8 +10,8 @@ from dataclasses import astuple
 from typing import Any
 
 from .. import __version__, settings
-from ..plugin.features import arrays
-from ..plugin.features.core import CORE
+from ..plugin.arrays import feature as arrays
+from ..plugin.core.feature import CORE
 from ..plugin.patching import plan
 from ..plugin.patching.order import ALL, WORKAROUNDS
 from ..plugin.patching.plan import State

@@ -6,13 +6,13 @@ those that it needs. `vllm-gaudi-logprobs doctor --verbose` shows the result, ta
 
 import importlib
 
+from ..arrays.feature import ARRAYS
+from ..core.feature import CORE
 from ..faults import Fault
-from ..features.arrays import ARRAYS
-from ..features.core import CORE
-from ..features.http import GAUGES, HTTP
-from ..features.json_answer import JSON_ANSWER
-from ..features.reuse import REUSE
-from ..features.streams import STREAMS
+from ..http.feature import GAUGES, HTTP
+from ..http.streams import STREAMS
+from ..json_answer.feature import JSON_ANSWER
+from ..reuse.feature import REUSE
 
 _FAULT_FILES = """
     scheduler.cut_stops_a_hybrid_model

@@ -47,7 +47,7 @@ FAULT = Fault(
 @FAULT.around(INPUTS, "process_inputs")
 def refuse_a_grammar(call: Call, processor: Any) -> Any:
     """With speculative decoding, refuses a scored request that has a grammar."""
-    from ...server.refusal import Refusal
+    from ...core.refusal import Refusal
     from ...wire.extra_args import scoring_params_of
 
     request = call()

@@ -7,7 +7,7 @@ prompt logprobs beside either gets an HTTP 400 that names the option.
 import functools
 from typing import Any
 
-from ...features.http import CHAT
+from ...http.feature import CHAT
 from ...patching.drift import source_of
 from ...patching.hooks import Call
 from ...patching.seams import BATCH_MODULE, COMPLETIONS
@@ -60,8 +60,8 @@ def _runner_ignores_ids() -> bool:
 
 
 def _refuse(message: str) -> None:
-    from ...server.metrics import counting_refusals
-    from ...server.refusal import Refusal
+    from ...core.refusal import Refusal
+    from ...http.metrics import counting_refusals
 
     with counting_refusals():
         raise Refusal(message)

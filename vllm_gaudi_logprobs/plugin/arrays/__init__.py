@@ -1,0 +1,1 @@
+"""The array route, `POST /v1/prompt_logprobs`."""

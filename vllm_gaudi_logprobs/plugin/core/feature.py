@@ -1,0 +1,227 @@
+"""Scoring itself. If any of this has drifted, nothing is patched and the stock runner serves."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING, Any
+
+from ..patching.feature import Feature
+from ..patching.hooks import Call
+from ..patching.seams import (
+    ASYNC_LLM,
+    ATTENTION,
+    BATCH,
+    BATCH_MODULE,
+    ENGINE,
+    INPUTS,
+    KV_CONNECTOR,
+    KV_MANAGER,
+    MODEL_CONFIG,
+    REQUEST,
+    RUNNER,
+    RUNNER_MODULE,
+    SAMPLING_PARAMS,
+    SCHEDULER,
+    WORKER_MODULE,
+    Request,
+    Runner,
+    Scheduler,
+    Seams,
+    Step,
+)
+
+if TYPE_CHECKING:
+    from .keeper import ScoreKeeper
+
+_LLM_ENGINE = "vllm.v1.engine.llm_engine:LLMEngine"
+_SEAMS: Seams = {
+    # In every process.
+    "vllm.config.vllm:VllmConfig": "model_config speculative_config",
+    MODEL_CONFIG: """dtype enforce_eager hf_config logprobs_mode max_logprobs get_hidden_size()
+        get_vocab_size() get_sliding_window()""",
+    SAMPLING_PARAMS: "allowed_token_ids extra_args n prompt_logprobs",
+    "vllm.envs": "VLLM_PLUGINS",
+    # In a worker.
+    f"{WORKER_MODULE}:HPUWorker": "model_runner",
+    "vllm_gaudi.extension.runtime": "get_config",
+    RUNNER: """device enable_bucketing input_batch is_driver_worker is_pooling_model lora_config
+        model_config parallel_config requests skip_warmup use_merged_prefill vllm_config
+        get_model() warmup_model()
+        _update_states(scheduler_output) _prepare_inputs(scheduler_output)
+        _get_prompt_logprobs_dict() _execute_model_generic(token_ids, position_ids, attn_metadata,
+        logits_indices, kv_caches, lora_logits_mask)""",
+    f"{RUNNER_MODULE}:PrefillInputData": "request_ids token_ids",
+    ATTENTION: "is_prompt",
+    BATCH: "num_prompt_logprobs",
+    f"{BATCH_MODULE}:CachedRequestState": """num_computed_tokens output_token_ids prompt_token_ids
+        sampling_params""",
+    "vllm_gaudi.extension.ops:LoraMask": "getLoraMask setLoraMask",
+    "vllm.config.lora:LoRAConfig": "lora_dtype max_lora_rank max_loras",
+    "vllm.config.parallel:ParallelConfig": "distributed_executor_backend",
+    "vllm.distributed.parallel_state": "get_tp_group",
+    "vllm.distributed.parallel_state:GroupCoordinator": """cpu_group rank_in_group world_size
+        all_gather(input_, dim) all_reduce(input_)""",
+    "vllm.model_executor.layers.logits_processor:LogitsProcessor": "logits_as_input forward",
+    # Between the scheduler and the workers.
+    "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens scheduled_cached_reqs",
+    "vllm.v1.core.sched.output:CachedRequestData": "num_output_tokens req_ids",
+    "vllm.v1.outputs": "LogprobsTensors",
+    "vllm.v1.outputs:ModelRunnerOutput": "prompt_logprobs_dict",
+    # In the engine core.
+    ENGINE: "model_executor scheduler",
+    "vllm.v1.executor.abstract:Executor": "collective_rpc(method)",
+    SCHEDULER: """connector kv_cache_manager requests vllm_config
+        finish_requests(request_ids, finished_status)""",
+    REQUEST: """block_hashes cache_salt client_index kv_transfer_params lora_request mm_features
+        num_computed_tokens num_preemptions num_prompt_tokens prompt_token_ids request_id
+        sampling_params status update_block_hashes()""",
+    "vllm.v1.request:RequestStatus": "FINISHED_ERROR RUNNING",
+    KV_MANAGER: "get_block_ids(request_id) evict_blocks(block_ids)",
+    "vllm.v1.engine:EngineCoreOutputs": "outputs",
+    "vllm.v1.engine:EngineCoreOutput": """finish_reason kv_transfer_params
+        new_prompt_logprobs_tensors new_token_ids request_id stop_reason""",
+    "vllm.v1.engine:FinishReason": "ERROR",
+    # In the front end.
+    INPUTS: "cache_config model_config",
+    ASYNC_LLM: "engine_core model_config",
+    _LLM_ENGINE: "engine_core",
+    "vllm.v1.engine.core_client:EngineCoreClient": """add_request(request)
+        add_request_async(request)""",
+    "vllm.v1.engine:EngineCoreRequest": """abort_immediately mm_features prompt_token_ids request_id
+        resumable sampling_params""",
+    "vllm.outputs:RequestOutput": "kv_transfer_params outputs prompt_logprobs request_id",
+    "vllm.outputs:CompletionOutput": "finish_reason stop_reason",
+    "vllm.exceptions": "VLLMValidationError",
+}
+
+
+def _start_keeper(scheduler: Scheduler) -> ScoreKeeper:
+    from .keeper import ScoreKeeper
+
+    keeper = scheduler.score_keeper = ScoreKeeper(scheduler)
+    return keeper
+
+
+CORE = Feature(
+    "the plugin", "the stock runner serves prompt logprobs", _SEAMS, for_scheduler=_start_keeper
+)
+
+
+@CORE.assign(WORKER_MODULE, "HPUModelRunner")
+def subclass_the_runner(module: Any) -> type:
+    """Gives each worker a runner that scores the rows of its prefills."""
+    from .worker.runner import subclass
+
+    return subclass(module.HPUModelRunner)
+
+
+@CORE.around(RUNNER, "load_model")
+def search_the_model(call: Call, runner: Runner) -> None:
+    """Finds the model's known faults, and mends those that it can."""
+    from .worker import model_faults
+
+    call()
+    runner.unmended_faults = model_faults.mend(runner)
+
+
+@CORE.around(ENGINE, "add_request")
+def ask_the_workers(call: Call, core: Any, request: Request) -> Any:
+    """Learns the model's unmended faults before the first scored request is scheduled."""
+    if core.scheduler.score_keeper.scoring_params_of(request):
+        core.scheduler.score_keeper.workers.ask_once(core.model_executor)
+    return call()
+
+
+@CORE.around(SCHEDULER, "add_request")
+def add(call: Call, keeper: ScoreKeeper, request: Request) -> None:
+    """Notes what a request asks, or refuses it if a known fault reaches it."""
+    keeper.on_add(request)
+    call()
+    keeper.refuse_if_reached(request)
+
+
+@CORE.around(KV_CONNECTOR, "get_num_new_matched_tokens")
+def decline_a_hit(call: Call, keeper: ScoreKeeper, request: Request) -> Any:
+    """Has a scored prompt computed here, since a connector has no scores."""
+    matched, is_async = call()  # even if we discard its hit, since it records each lookup
+    return (0, False) if matched and keeper.must_compute(request) else (matched, is_async)
+
+
+@CORE.around(SCHEDULER, "schedule")
+def note_the_step(call: Call, keeper: ScoreKeeper) -> Step:
+    """Notes which chunks of scored prompts a step has."""
+    keeper.on_step(step := call())
+    return step
+
+
+@CORE.around(SCHEDULER, "update_from_output")
+def deliver(
+    call: Call, keeper: ScoreKeeper, scheduler_output: Step, model_runner_output: Any
+) -> Any:
+    """Gathers a step's rows, and sends each result or failure with its request's first token."""
+    scored = keeper.gather(scheduler_output, model_runner_output)
+    batches = call()  # frees the KV blocks of the requests that end
+    keeper.deliver(scored, batches)
+    return batches
+
+
+@CORE.around(INPUTS, "process_inputs")
+def admit(call: Call, processor: Any) -> Any:
+    """Refuses a scored request that cannot be served."""
+    from . import admission
+
+    admission.check(processor, request := call())
+    return request
+
+
+@CORE.around(_LLM_ENGINE, "add_request")
+def hand_over_images(call: Call, engine: Any) -> Any:
+    """Sends a refused request's images to the engine, whose cache must match the front end's."""
+    from .refusal import Refusal
+
+    try:
+        return call()
+    except Refusal as refusal:
+        if images := refusal.take_images():
+            engine.engine_core.add_request(images)
+        raise
+
+
+@CORE.around(ASYNC_LLM, "add_request")
+async def hand_over_images_async(
+    call: Call, engine: Any, request_id: str, prompt: Any, params: Any
+) -> Any:
+    """Sends a refused request's images to the engine, whose cache must match the front end's."""
+    from ..wire.extra_args import scoring_params_of
+    from .refusal import Refusal
+
+    # vLLM renders a stream in a task of its own, where a refusal would lose the images.
+    if isinstance(prompt, AsyncGenerator) and scoring_params_of(
+        params, engine.model_config.get_vocab_size()
+    ):
+        raise Refusal("prompt_logprobs needs the whole prompt at once, not a stream of inputs.")
+    try:
+        return await call()
+    except Refusal as refusal:
+        if images := refusal.take_images():
+            await engine.engine_core.add_request_async(images)
+        raise
+
+
+@CORE.around("vllm.entrypoints.llm:OfflineInferenceMixin", "_run_engine")
+def raise_after_the_batch(call: Call, llm: Any) -> Any:
+    """Makes `LLM` raise `ScoringError` if a prompt of the batch got no scores."""
+    from . import failures
+
+    failures.check_batch(outputs := call())
+    return outputs
+
+
+@CORE.around(ASYNC_LLM, "generate")
+def raise_for_one_request(call: Call, engine: Any, prompt: Any, sampling_params: Any) -> Any:
+    """Makes `AsyncLLM.generate` raise `ScoringError` if its prompt gets no scores."""
+    from ..wire.extra_args import scoring_params_of
+    from . import failures
+
+    is_scored = scoring_params_of(sampling_params, engine.model_config.get_vocab_size())
+    return failures.check_stream(call()) if is_scored else call()

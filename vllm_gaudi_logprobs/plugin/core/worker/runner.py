@@ -1,0 +1,69 @@
+"""The `HPUModelRunner` subclass: wiring only."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ....log import logger
+from ....scoring.accumulator import ChunkResult
+from ....scoring.pipeline import Pipeline
+from ...patching.seams import Step
+from . import startup, steps
+
+
+def subclass(base: Any) -> type:
+    """`base` is whatever runner the worker would have built, at start-up or at a model swap."""
+    logger.info("vllm-gaudi-logprobs: active; this worker's runner scores prompt logprobs with it.")
+
+    class PromptLogprobsRunner(base):  # type: ignore[misc]
+        scoring_pipeline: Pipeline | None = None  # a pooling model has none
+        _rehearse: Callable[[Tensor, Tensor | None], None] | None = None
+
+        def warmup_model(self) -> None:
+            if self.scoring_pipeline or self.is_pooling_model:  # the worker may call this twice
+                super().warmup_model()
+                return
+            self._rehearse = startup.rehearsal(self)
+            super().warmup_model()
+            self._rehearse = None
+            self.scoring_pipeline = startup.pipeline(self)
+
+        def _update_states(self, scheduler_output: Step, *args: Any, **kwargs: Any) -> Any:
+            result = super()._update_states(scheduler_output, *args, **kwargs)
+            self.input_batch.num_prompt_logprobs.clear()  # switches the stock path off
+            if self.scoring_pipeline:
+                self.scoring_pipeline.begin(steps.chunks(scheduler_output, self))
+            return result
+
+        def _prepare_inputs(self, scheduler_output: Step, *args: Any, **kwargs: Any) -> Any:
+            inputs = super()._prepare_inputs(scheduler_output, *args, **kwargs)
+            if self.scoring_pipeline:
+                forwards, scheduled = steps.prefills(inputs), scheduler_output.num_scheduled_tokens
+                self.scoring_pipeline.expect(forwards, scheduled, self.use_merged_prefill)
+            return inputs
+
+        def _execute_model_generic(
+            self,
+            token_ids: Any,
+            position_ids: Any,
+            attn_metadata: Any,
+            logits_indices: Any,
+            kv_caches: Any,
+            lora_logits_mask: Any,
+            *args: Any,
+            **kwargs: Any,
+        ) -> Any:
+            inputs = (token_ids, position_ids, attn_metadata, logits_indices, kv_caches)
+            result = super()._execute_model_generic(*inputs, lora_logits_mask, *args, **kwargs)
+            if self.scoring_pipeline:
+                self.scoring_pipeline.collect(token_ids, result[0], lora_logits_mask)
+            elif self._rehearse and attn_metadata.is_prompt:
+                self._rehearse(result[0], lora_logits_mask)
+            return result
+
+        def _get_prompt_logprobs_dict(self, *args: Any, **kwargs: Any) -> dict[str, ChunkResult]:
+            """vLLM never sees these: the score keeper takes them out of the step's output."""
+            return self.scoring_pipeline.finish() if self.scoring_pipeline else {}
+
+    return PromptLogprobsRunner

@@ -1,0 +1,106 @@
+"""The `gaudi_logprobs_*` metrics.
+
+Each API server counts the requests that it serves, so no rank or engine is counted twice. With
+several API servers, prometheus_client adds their counts up.
+"""
+
+import asyncio
+import functools
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from prometheus_client import Counter, Gauge
+
+from ... import __version__
+from ...log import report
+from ...scoring.failure import Failure
+from ..core.refusal import Refusal
+from ..wire.reuse_state import ReuseState
+from .feature import STATUS_METHOD
+
+_SCORERS = ("fused", "plain")
+_SCRAPE_WAIT_SECONDS = 2  # an engine answers between steps; a busy one shows its last answer
+
+
+class _Metrics:
+    def __init__(self) -> None:
+        counter = functools.partial(Counter, namespace="gaudi_logprobs")
+        gauge = functools.partial(Gauge, namespace="gaudi_logprobs", multiprocess_mode="mostrecent")
+        self.active = gauge("active", "1 if the plugin serves.", ["engine", "scorer", "version"])
+        self.cache_bytes = gauge("cache_bytes", "The score cache's size.", ["engine"])
+        self.reuse_enabled = gauge("reuse_enabled", "1 if scores are reused.", ["engine", "reason"])
+        self.known_fault = gauge(
+            "known_fault", "1 if the model has this fault.", ["engine", "fault", "effect"]
+        )
+        self.pending_bytes = gauge(
+            "pending_bytes", "Results admitted and not yet sent.", multiprocess_mode="livesum"
+        )
+        self.requests = counter("requests", "Prompts that got their scores.")
+        self.rows = counter("rows", "Prompt positions that got their scores, reused ones included.")
+        self.rows_reused = counter("rows_reused", "Positions that came from the score cache.")
+        self.failures = counter("failures", "Prompts that could not be scored.", ["cause"])
+        self.refusals = counter("refusals", "Requests that were refused.", ["cause"])
+        # An alert sees an increase only if the series was there before.
+        for cause in (*(failure.label for failure in Failure), "unknown"):
+            self.failures.labels(cause)
+        for cause in Refusal.CAUSES:
+            self.refusals.labels(cause)
+
+
+# Made on first use, so that only an API server has them.
+metrics = functools.cache(_Metrics)
+
+
+@contextmanager
+def counting_refusals() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        count_refusal(refusal)
+        raise
+
+
+def count_refusal(refusal: Refusal) -> None:
+    metrics().refusals.labels(refusal.cause).inc()
+    # The message about an invalid request may quote its body, which must stay out of the log.
+    why = "Its answer says why." if refusal.cause == "invalid" else str(refusal)
+    report(f"refused ({refusal.cause})", f"a request is refused ({refusal.cause}). {why}")
+
+
+class Gauges:
+    def __init__(self, engine: Any) -> None:
+        self._engine = weakref.proxy(engine)
+        self._asking: asyncio.Future[Any] | None = None
+        self._reasons: dict[str, str] = {}  # as last shown for each engine
+        self._faults: dict[str, dict[str, str]] = {}  # all that each engine has had
+
+    async def refresh(self) -> None:
+        metrics()
+        if self._asking is None or self._asking.done():
+            with suppress(ReferenceError):
+                self._asking = asyncio.gather(
+                    *map(self._ask, self._engine.engine_core.core_engines)
+                )
+        if self._asking:
+            await asyncio.wait([self._asking], timeout=_SCRAPE_WAIT_SECONDS)
+
+    async def _ask(self, identity: bytes) -> None:
+        answer, engine = {}, str(int.from_bytes(identity, "little"))
+        with suppress(Exception):  # the engine is dead, or lacks the plugin
+            call = self._engine.engine_core._call_utility_async
+            answer = await call(STATUS_METHOD, engine=identity)
+        for name in _SCORERS:
+            metrics().active.labels(engine, name, __version__).set(name == answer.get("scorer"))
+        metrics().cache_bytes.labels(engine).set(answer.get("cache_bytes", 0))
+        if reason := answer.get("reuse"):
+            if self._reasons.get(engine, reason) != reason:  # the model was swapped
+                metrics().reuse_enabled.remove(engine, self._reasons[engine])
+            self._reasons[engine] = reason
+            metrics().reuse_enabled.labels(engine, reason).set(reason == ReuseState.ON.label)
+        if (faults := answer.get("known_faults")) is not None:
+            # After a model swap, the faults of the earlier model go to 0.
+            self._faults[engine] = self._faults.get(engine, {}) | faults
+            for name, effect in self._faults[engine].items():
+                metrics().known_fault.labels(engine, name, effect).set(name in faults)

@@ -1,0 +1,1 @@
+"""Score reuse: a prefix that scored requests share is computed once."""

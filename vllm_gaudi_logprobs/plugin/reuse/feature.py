@@ -1,0 +1,148 @@
+"""Score reuse: a prefix that scored requests share is computed once."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ..patching import drift
+from ..patching.feature import Feature
+from ..patching.hooks import Call, shadowed
+from ..patching.seams import (
+    ENGINE,
+    KV_COORDINATOR,
+    KV_MANAGER,
+    MODEL_CONFIG,
+    REQUEST,
+    RUNNER,
+    SAMPLING_PARAMS,
+    SCHEDULER,
+    Request,
+    Runner,
+    Step,
+)
+from . import weights
+
+if TYPE_CHECKING:
+    from .sharing import Reuse
+
+REUSE = Feature(
+    "score reuse",
+    "every scored prompt is computed in full",
+    {
+        SCHEDULER: "max_num_running_reqs running",
+        REQUEST: "max_tokens num_tokens is_finished()",
+        "vllm.multimodal.inputs:MultiModalFeatureSpec": "mm_position",
+        "vllm.multimodal.inputs:PlaceholderRange": "offset",
+        SAMPLING_PARAMS: "seed temperature",
+        MODEL_CONFIG: "attention_chunk_size",
+        "vllm.config.vllm:VllmConfig": "lora_config",
+        "vllm.config.lora:LoRAConfig": "max_cpu_loras",
+        "vllm.lora.request:LoRARequest": "load_inplace lora_int_id lora_path",
+        KV_MANAGER: "block_pool coordinator enable_caching",
+        "vllm.v1.core.block_pool:BlockPool": "hash_block_size num_gpu_blocks get_num_free_blocks()",
+        KV_COORDINATOR: "single_type_managers cache_blocks(request, num_computed_tokens)",
+    },
+    for_scheduler=lambda scheduler: scheduler.score_keeper.reuse,
+)
+
+
+@REUSE.around(KV_MANAGER, "get_computed_blocks")
+def look_up(call: Call, reuse: Reuse, request: Request) -> Any:
+    """Finds how many of a scored prompt's blocks have their rows kept."""
+    with reuse.looking_up(request):
+        return call()
+
+
+@REUSE.around(KV_COORDINATOR, "find_longest_cache_hit")
+def cap_the_hit(call: Call, reuse: Reuse, block_hashes: Any, max_cache_hit_length: int) -> Any:
+    """Ends a scored prompt's hit where its kept rows end."""
+    if reuse.longest_hit is None:
+        return call()
+    return call(max_cache_hit_length=min(max_cache_hit_length, reuse.longest_hit))
+
+
+@REUSE.around(KV_MANAGER, "allocate_slots")
+def allocate(
+    call: Call,
+    reuse: Reuse,
+    request: Request,
+    num_new_tokens: int,
+    num_new_computed_tokens: int = 0,
+) -> Any:
+    """Keeps room for requests that wait for a prefix, and copies the rows of a hit."""
+    end = request.num_computed_tokens + num_new_computed_tokens + num_new_tokens
+    blocks = call() if reuse.turns.admits(request, end) else None
+    if blocks is not None:
+        reuse.on_allocated(request, num_new_computed_tokens, end)
+    return blocks
+
+
+@REUSE.around(KV_COORDINATOR, "cache_blocks")
+def cache_late(call: Call, reuse: Reuse, request: Request) -> Any:
+    """Keeps a scored prompt's blocks out of the prefix cache until its scores prove sound."""
+    return None if reuse.trusts(request) else call()
+
+
+@REUSE.around(SCHEDULER, "schedule")
+def note_the_step(call: Call, reuse: Reuse) -> Step:
+    """Starts each step with no turn held, and notes which adapters it uses."""
+    reuse.start_step()
+    reuse.on_step(step := call())
+    return step
+
+
+# If vLLM offers neither way, requests that arrive together each compute their own prefix.
+if drift.defines(SCHEDULER, "_handle_blocked_waiting_request"):  # from 0.33 on
+
+    @REUSE.around(SCHEDULER, "_handle_blocked_waiting_request")
+    def is_ready(call: Call, reuse: Reuse, request: Request) -> bool:
+        """Passes over a request whose prefix another is about to leave for it."""
+        return call() and not reuse.passes_over(request)
+
+elif drift.defines(SCHEDULER, "_try_promote_blocked_waiting_request"):
+    REUSE.seams[SCHEDULER] += " _is_blocked_waiting_status(status)"
+
+    @REUSE.around(SCHEDULER, "_try_promote_blocked_waiting_request")
+    def promote(call: Call, reuse: Reuse, request: Request) -> bool:
+        """Passes over a request whose prefix another is about to leave for it."""
+        is_blocked = type(reuse.scheduler)._is_blocked_waiting_status(request.status)
+        return (not is_blocked or call()) and not reuse.passes_over(request)
+
+    @REUSE.around(SCHEDULER, "schedule")
+    def ask_about_every_request(call: Call, reuse: Reuse) -> Step:
+        """Makes the scheduler ask of every waiting request whether it can start."""
+        with shadowed(reuse.scheduler, "_is_blocked_waiting_status", lambda status: True):
+            return call()
+
+
+@REUSE.around(SCHEDULER, "reset_prefix_cache")
+@REUSE.around(SCHEDULER, "set_pause_state")
+def renew(call: Call, reuse: Reuse) -> Any:
+    """Ends the sharing of older scores, since new weights may follow."""
+    reuse.spaces.renew()
+    return call()
+
+
+@REUSE.around(ENGINE, "collective_rpc")
+@REUSE.around(ENGINE, "remove_lora")
+def renew_at_a_call(call: Call, core: Any) -> Any:
+    """Ends the sharing of older scores, since this call to the workers may change the weights."""
+    # The engine calls its workers before it has a scheduler, too.
+    if reuse := getattr(core, "scheduler", None) and core.scheduler.score_keeper.reuse:
+        reuse.spaces.renew()
+    return call()
+
+
+@REUSE.around(ENGINE, "add_lora")
+def renew_at_an_adapter(call: Call, core: Any, lora_request: Any) -> Any:
+    """Ends the sharing of older scores, and counts the adapter among those that workers keep."""
+    if reuse := core.scheduler.score_keeper.reuse:
+        reuse.spaces.meet(lora_request.lora_int_id)
+    return renew_at_a_call(call, core)
+
+
+@REUSE.around(RUNNER, "load_model")
+def watch_the_weights(call: Call, runner: Runner) -> None:
+    """Makes each later call of the model's `load_weights` end the sharing of older scores."""
+    call()
+    weights.watch(runner.get_model())

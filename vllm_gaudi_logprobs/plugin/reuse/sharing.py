@@ -1,0 +1,182 @@
+"""Lets a trusted request hit KV blocks of other trusted requests, as far as their rows are kept.
+
+A request is trusted if it is scored and never decodes, so that only a prefill touches its blocks.
+Trusted requests hash their blocks in a space of their own. A block enters the prefix cache only
+once its request has got sound scores.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from vllm.v1.request import RequestStatus
+
+from ... import settings
+from ...scoring.accumulator import ChunkResult
+from ...scoring.failure import Failure
+from ...scoring.rows import Rows
+from ..patching import compat
+from ..patching.seams import Request, Scheduler, Step
+from ..wire.extra_args import is_prefilled_elsewhere
+from .cache import Key, ScoreCache, serves
+from .pending import PendingScores
+from .salts import Spaces, adapter_of, rehash
+from .waiting import Turns
+
+
+def _is_trusted(request: Request) -> bool:
+    """A seeded draw depends on how many chunks its prompt had, so a hit would change it."""
+    is_seeded = request.sampling_params.seed is not None and request.sampling_params.temperature
+    reloads = request.lora_request and request.lora_request.load_inplace
+    return request.max_tokens == 1 and not (is_seeded or reloads or is_prefilled_elsewhere(request))
+
+
+@dataclass
+class _Trusted:
+    pending: PendingScores
+    space: str | None = None  # in which its blocks are hashed; None while it shares nothing
+    is_ending: bool = False  # its last chunk is scheduled, so it ends within two steps
+    awaited: Callable[[], Request | None] = lambda: None  # a weak reference to whom it waits for
+    blocks_awaited: int = 0
+    waits_left: int = 2  # one for an exam's examples, and one for a question's own text
+
+
+class Reuse:
+    def __init__(self, scheduler: Scheduler) -> None:
+        manager = scheduler.kv_cache_manager
+        self.scheduler = scheduler
+        # Rows can be served only beside their KV block. Twice as many leaves room for the two
+        # caches to evict in different orders.
+        most_blocks = 2 * manager.block_pool.num_gpu_blocks
+        self.cache = ScoreCache(settings.load().cache_mb * 2**20, most_blocks)
+        self.spaces, self.turns = Spaces(scheduler, self.cache.clear), Turns(scheduler)
+        self.longest_hit: int | None = None  # in tokens, during a trusted request's lookup
+        self._block: int = manager.block_pool.hash_block_size
+        # With drafts, vLLM takes a prompt with one token left for a decode, and pads it.
+        self._least_computed = 2 if scheduler.vllm_config.speculative_config else 1
+        self._trusted = weakref.WeakKeyDictionary[Request, _Trusted]()
+        self._writers = weakref.WeakValueDictionary[bytes, Request]()  # by the block's hash
+        self._ending = weakref.WeakSet[Request]()  # the writers that have not ended yet
+        self._writing: set[int] = set()  # their adapters
+        self._cache_blocks = manager.coordinator.cache_blocks  # as it is before our patch
+
+    def trusts(self, request: Request) -> bool:
+        return request in self._trusted
+
+    def on_add(self, request: Request, pending: PendingScores | None) -> None:
+        self.spaces.on_add(request)
+        if pending and _is_trusted(request):
+            self._trusted[request] = _Trusted(pending)
+            compat.allow_cache_hit(request, True)
+
+    def start_step(self) -> None:
+        self.turns.start_step()
+        writers = filter(self._is_ending, set(self._ending))
+        self._ending = weakref.WeakSet(filter(self._shares, writers))
+        self._writing = set(map(adapter_of, self._ending))
+
+    def on_step(self, step: Step) -> None:
+        if self.spaces.may_evict:
+            requests = (self.scheduler.requests[req_id] for req_id in step.num_scheduled_tokens)
+            self.spaces.on_step(set(map(adapter_of, requests)) - {0})
+
+    def on_result(self, request: Request, result: Rows | Failure) -> None:
+        """The request's last chunk has been computed, and it still has its blocks."""
+        if not self._shares(request):
+            return
+        keys = [self._key(request, index) for index in range(self._usable_blocks(request))]
+        if isinstance(result, Failure):
+            self.cache.remove(keys)
+        else:
+            self._cache_blocks(request, request.num_prompt_tokens)
+            self.cache.keep(keys, self._block, self._trusted[request].pending.scoring, result)
+
+    @contextmanager
+    def looking_up(self, request: Request) -> Iterator[None]:
+        """Limits a trusted request's hit to the run of blocks whose rows are kept."""
+        if trusted := self._trusted.get(request):
+            scoring, count = trusted.pending.scoring, 0
+            if self._joins(request, trusted):
+                usable = self._usable_blocks(request)
+                count = min(scoring.start // self._block, usable)  # earlier blocks need no rows
+                while (
+                    count < usable
+                    and self.cache.get(self._key(request, count), scoring) is not None
+                ):
+                    count += 1
+            self.longest_hit = count * self._block
+        try:
+            yield
+        finally:
+            self.longest_hit = None
+
+    def on_allocated(self, request: Request, hit: int, end: int) -> None:
+        """The request has hit so many tokens, and this step computes it up to `end`."""
+        if (trusted := self._trusted.get(request)) is None:
+            return
+        pending, size = trusted.pending, self._block
+        for index in range(pending.scoring.start // size, hit // size):
+            rows = self.cache.get(self._key(request, index), pending.scoring)
+            pending.accumulator.write(range(index * size, (index + 1) * size), ChunkResult(rows))
+        trusted.is_ending = end >= request.num_prompt_tokens
+        if trusted.is_ending and self._shares(request):
+            self._ending.add(request)
+            self._writing.add(adapter_of(request))
+            for block_hash in request.block_hashes[hit // size :]:
+                self._writers[block_hash] = request
+
+    def passes_over(self, request: Request) -> bool:
+        """Whether the request should wait for another that will soon leave blocks for it."""
+        trusted = adapter_of(request) in self._writing and self._trusted.get(request)
+        if not (trusted and self.turns.may_look() and self._joins(request, trusted)):
+            return False
+        if not (self._is_ending(trusted.awaited()) or self._finds_writer(request, trusted)):
+            return False
+        return self.turns.hold(request, trusted.blocks_awaited)
+
+    def _finds_writer(self, request: Request, trusted: _Trusted) -> bool:
+        """A request waits again only for a longer prefix, so failing writers cannot hold it up."""
+        if not trusted.waits_left:  # or a chain of prefixes would run one link at a time
+            return False
+        scoring = trusted.pending.scoring
+        for index in reversed(range(trusted.blocks_awaited, self._usable_blocks(request))):
+            writer = self._writers.get(request.block_hashes[index])
+            if self._is_ending(writer):
+                theirs, position = self._trusted[writer].pending.scoring, index * self._block
+                has_rows = theirs.start <= position and serves(theirs, scoring)
+                if has_rows or position + self._block <= scoring.start:
+                    trusted.awaited, trusted.blocks_awaited = weakref.ref(writer), index + 1
+                    trusted.waits_left -= 1
+                    return True
+        return False
+
+    def _is_ending(self, writer: Request | None) -> bool:
+        is_running = writer is not None and writer.status == RequestStatus.RUNNING
+        return is_running and self._trusted[writer].is_ending
+
+    def _shares(self, request: Request) -> bool:
+        trusted = self._trusted.get(request)
+        return bool(trusted and trusted.space and trusted.space == self.spaces.of(request))
+
+    def _joins(self, request: Request, trusted: _Trusted) -> bool:
+        """Moves a waiting request into the current space, if there is one."""
+        if (space := self.spaces.of(request)) and space != trusted.space:
+            rehash(request, space)
+        trusted.space = space
+        return space is not None
+
+    def _usable_blocks(self, request: Request) -> int:
+        # From 0.30, vLLM drops the data of an image that a hit covers, and the runner then stops.
+        images = [each.mm_position.offset for each in request.mm_features]
+        end: int = min([max(0, request.num_prompt_tokens - self._least_computed), *images])
+        # With MTP a block gets its hash only some tokens after its end.
+        return min(end // self._block, len(request.block_hashes))
+
+    def _key(self, request: Request, index: int) -> Key:
+        target = request.prompt_token_ids[(index + 1) * self._block]
+        return (
+            request.block_hashes[index],
+            target,
+            self._trusted[request].pending.scoring.temperature,
+        )

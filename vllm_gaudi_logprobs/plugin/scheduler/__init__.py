@@ -1,1 +1,0 @@
-"""Runs in the engine core: gathers each result, reuses rows, and delivers."""

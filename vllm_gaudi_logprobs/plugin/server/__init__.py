@@ -1,1 +1,0 @@
-"""Runs in the front end: limits, errors, metrics and the array route."""
