@@ -29,6 +29,16 @@ def logprobs(checkpoint, texts, window, stride):
     return torch.cat(found).double()
 
 
+def standard_error(values, lengths):
+    """Of the mean: the larger of that over documents, and that over stretches of 256 or more."""
+    documents = values.split(lengths)
+    stretches = [part for it in documents for part in it.tensor_split(max(len(it) // 256, 1))]
+    return max(
+        torch.stack([(it - values.mean()).sum() for it in samples]).std() * len(samples) ** 0.5
+        for samples in (documents, stretches)
+    ) / len(values)
+
+
 def divergences(first, second, texts, window, stride, top):
     """At each token: the exact KL, its bound from `top` ids, their mass, and top-1 agreement."""
     documents = tokens_of(first, texts)

@@ -48,13 +48,14 @@ def test_the_figures_are_those_of_transformers(score, llama, corpus, texts, wher
     expected = oracle.logprobs(llama, texts, window, stride)
     size = sum(len(text.encode()) for text in texts if len(text.strip()) > 1)
     perplexity = math.exp(-expected.mean())
+    error = oracle.standard_error(expected, [39, 1559, 14, 799, 1]).item()
     wanted = {
         "documents": 5,
         "skipped_documents": 4,
         "tokens": size - 5,
         "log_likelihood": expected.sum().item(),
         "perplexity": perplexity,
-        "perplexity_standard_error": perplexity * expected.std().item() / len(expected) ** 0.5,
+        "perplexity_standard_error": perplexity * error,
         "bits_per_byte": -expected.sum().item() / math.log(2) / size,
         "window": window,
         "stride": stride,

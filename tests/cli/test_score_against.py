@@ -15,6 +15,7 @@ from tests.cli.fake_server import ARRAYS, FakeServer
 from tests.support.models import Checkpoint
 from vllm_gaudi_logprobs.cli import main
 from vllm_gaudi_logprobs.cli.score import divergence
+from vllm_gaudi_logprobs.cli.score.means import Mean
 from vllm_gaudi_logprobs.cli.score.outcomes import Scores
 
 LENGTHS = [39, 1559, 14, 799, 1]  # the scored tokens of each document
@@ -48,7 +49,10 @@ def test_the_figures_are_those_of_transformers(
         "perplexity_ratio": ours / theirs,
     }
     paired = oracle.logprobs(coarse, texts, 400, 300) - oracle.logprobs(llama, texts, 400, 300)
-    wanted["perplexity_ratio_standard_error"] = ours / theirs * paired.std() / len(paired) ** 0.5
+    wanted["perplexity_ratio_standard_error"] = (
+        ours / theirs * oracle.standard_error(paired, LENGTHS)
+    )
+    wanted["kl_standard_error"] = oracle.standard_error(bound, LENGTHS)
     wanted["top1_agreement"] = agrees.double().mean()
     for name, value in wanted.items():
         assert summary[name] == pytest.approx(value.item(), rel=1e-3), name
@@ -61,9 +65,6 @@ def test_the_figures_are_those_of_transformers(
     assert [(d["kl"], d["id"]) for d in summary["worst_documents"]] == [
         (pytest.approx(mean, rel=1e-3), name) for mean, name in worst
     ]
-    sums, counts = np.array(means) * LENGTHS, np.array(LENGTHS)
-    spread = np.std(sums - sums.sum() / counts.sum() * counts, ddof=1)
-    assert summary["kl_standard_error"] == pytest.approx(spread / 5**0.5 / counts.mean(), rel=1e-2)
     assert [it["kl"] for it in summary["worst_tokens"]] == pytest.approx(
         bound.topk(5).values.tolist(), rel=1e-3
     )
@@ -99,12 +100,32 @@ def test_the_bound_is_never_above_the_exact_kl(seed, top, spread):
     assert top < 30 or tight == pytest.approx(exact, abs=1e-3)
 
 
-def test_a_tie_for_the_top_is_an_agreement():
-    best = np.log([[0.4], [0.4]])
-    scores = Scores(best[:, 0], np.ones(2), np.array([[7], [7]]), best)
-    saved = Scores(best[:, 0], np.ones(2), np.array([[8], [8]]), best)
-    found = divergence.compared(scores, np.log([[0.4], [0.3]]), saved, None)
-    assert found.top1_agrees.tolist() == [True, False]
+@pytest.mark.parametrize(("tied", "agrees"), [(1, False), (2, True), (4, True), (5, False)])
+def test_only_a_tie_between_a_few_tokens_is_an_agreement(tied, agrees):
+    """The reference's best token is this model's second."""
+    top, ids = np.log([[0.1] * tied + [0.05] * (8 - tied)]), np.arange(8)[None]
+    scores = Scores(top[:, 0], np.ones(1), ids, top)
+    saved = Scores(top[:, 0], np.ones(1), ids[:, 1:2], top[:, :1])
+    assert divergence.compared(scores, top[:, 1:2], saved, None).top1_agrees.tolist() == [agrees]
+
+
+@pytest.mark.parametrize(("tied", "least", "most"), [(2, 1, 1), (1000, 0, 0.02)])
+def test_a_model_whose_logits_are_all_equal_does_not_agree(
+    score, server, corpus, saved, tied, least, most
+):
+    server.spoil_scores = lambda s: s.clamp(max=s.topk(tied).values[:, -1:]).log_softmax(-1)
+    assert least <= score(corpus, "--url", server.url, "--against", saved)["top1_agreement"] <= most
+
+
+@pytest.mark.parametrize("lengths", [[300] * 30, [9000], [9000] + [3] * 30])
+def test_a_standard_error_is_the_spread_of_the_mean_over_corpora(lengths):
+    """The values share a level for 100 tokens, so an error over tokens is 7 times too small."""
+    random, means = np.random.default_rng(0), [Mean() for _ in range(200)]
+    for mean in means:
+        for n in lengths:
+            mean.add(random.normal(size=n // 100 + 1).repeat(100)[:n] + random.normal(size=n))
+    spread = np.std([mean.value for mean in means])
+    assert np.mean([mean.error() for mean in means]) == pytest.approx(spread, rel=0.2)
 
 
 def chosen_times(factor):

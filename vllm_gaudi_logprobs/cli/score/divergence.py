@@ -7,6 +7,7 @@ import numpy as np
 from .outcomes import Array, Scores
 
 _LEAST_REST = 1e-5  # one minus a sum of fp32 probabilities is noise below this
+LARGEST_TIE = 4  # more tokens than this at the top are no prediction
 
 
 def compared(scores: Scores, chosen: Array, saved: Scores, head_size: int | None) -> Scores:
@@ -17,10 +18,11 @@ def compared(scores: Scores, chosen: Array, saved: Scores, head_size: int | None
         # such padding, and joins the bucket of all other tokens.
         saved_logprobs = np.where(saved_ids < head_size, saved_logprobs, -np.inf)
     ceiling = scores.top_logprobs[:, -1:]
-    # In bf16 two tokens often tie for the top, and either may be listed first.
-    agrees = (scores.top_token_ids[:, 0] == saved_ids[:, 0]) | (
-        chosen[:, 0] >= scores.top_logprobs[:, 0]
-    )
+    # In bf16 two tokens often tie for the top, and either may be listed first. A tie is known to be
+    # small only if a worse token is listed after it.
+    best = scores.top_logprobs[:, 0]
+    is_small = scores.top_logprobs[:, : LARGEST_TIE + 1][:, -1] < best
+    agrees = (scores.top_token_ids[:, 0] == saved_ids[:, 0]) | (is_small & (chosen[:, 0] >= best))
     return replace(scores, kl=lower_bound(saved_logprobs, chosen, ceiling), top1_agrees=agrees)
 
 

@@ -5,6 +5,7 @@ from argparse import Namespace
 from ..errors import CannotRun, note
 from .contents import Conversation, TokenIds
 from .corpus import Corpus
+from .divergence import LARGEST_TIE
 from .encoder import Habits
 from .folder import Folder
 from .models import Model, Wanted
@@ -73,8 +74,9 @@ def reference(options: Namespace) -> Folder:
 
 
 def wanted(options: Namespace, saved: Origin | None) -> Wanted:
-    # The top token is always asked for, since it shows whether the scores are logprobs.
-    return Wanted(max(_top(options), 1), saved.top if saved else 0, bool(options.output))
+    # The top token shows whether the scores are logprobs, and a few more show the size of a tie.
+    m = saved.top if saved else 0
+    return Wanted(max(_top(options), 1, min(m, LARGEST_TIE + 1)), m, bool(options.output))
 
 
 def habits(model: Model, corpus: Corpus) -> Habits:

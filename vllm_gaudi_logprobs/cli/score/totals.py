@@ -8,6 +8,7 @@ import numpy as np
 
 from .contents import Text
 from .corpus import Document
+from .means import Mean
 from .outcomes import Array, ScoredDocument
 
 # Percentiles come from a histogram. Each bin is 1.2% wide; the outer two are open.
@@ -18,27 +19,15 @@ _BEFORE, _AFTER = 24, 8  # tokens shown around one with a high KL
 _BLOCK = 8192  # rows at a time, so that a huge document is not copied
 
 
-class _Moments:
-    def __init__(self) -> None:
-        self.count, self.sum, self._squares = 0, 0.0, 0.0
-
-    def add(self, values: Array) -> None:
-        values = values.astype(np.float64)
-        self.count += len(values)
-        self.sum += float(values.sum())
-        self._squares += float(np.square(values).sum())
-
-    def error(self, figure: float) -> float | None:
-        """The standard error of a figure that is the exponential of the mean, or its inverse."""
-        spread = max(self._squares / self.count - (self.sum / self.count) ** 2, 0)
-        return figure * math.sqrt(spread / (self.count - 1)) if self.count > 1 else None
+def perplexity_of(mean_logprob: float) -> float:
+    return math.exp(-mean_logprob) if -mean_logprob < 700 else math.inf
 
 
 class Likelihood:
     def __init__(self, bos_text: str = "") -> None:
         self._bos_text = bos_text  # it is not scored, so its bytes do not count
         self.documents, self._bytes, self._is_text = 0, 0, True
-        self._logprobs = _Moments()
+        self._logprobs = Mean()
 
     def add(self, document: Document, logprobs: Array) -> None:
         self.documents += 1
@@ -49,8 +38,8 @@ class Likelihood:
         self._logprobs.add(logprobs)
 
     def summary(self) -> dict[str, Any]:
-        tokens, total = self._logprobs.count, self._logprobs.sum
-        perplexity = math.exp(-total / tokens) if -total / tokens < 700 else math.inf
+        tokens, total = self._logprobs.tokens, self._logprobs.sum
+        perplexity = perplexity_of(self._logprobs.value)
         return {
             "documents": self.documents,
             "tokens": tokens,
@@ -64,29 +53,24 @@ class Likelihood:
 class Comparison:
     def __init__(self) -> None:
         self.counts = np.zeros(len(EDGES) + 1, np.int64)  # bin i ends at EDGES[i]
-        self._reference, self._differences = Likelihood(), _Moments()
-        self._kl = self._largest = self._covered = 0.0
+        self._reference, self._differences, self._kl = Mean(), Mean(), Mean()
+        self._largest = self._covered = 0.0
         self._agreements = 0
-        # Over documents, the sums of each product of two of these: their summed KL and tokens.
-        self._products = np.zeros((2, 2))
         self._worst_documents: list[dict[str, Any]] = []
         self._worst_tokens: list[dict[str, Any]] = []
 
     def add(self, document: Document, row: ScoredDocument, saved: ScoredDocument) -> None:
         kl, agrees = row.scores.kl, row.scores.top1_agrees
         assert kl is not None and agrees is not None
-        self._reference.add(document, saved.scores.logprobs)
+        self._reference.add(saved.scores.logprobs)
         self._differences.add(saved.scores.logprobs - row.scores.logprobs)
         np.add.at(self.counts, np.searchsorted(EDGES, kl), 1)
-        total = float(kl.sum(dtype=np.float64))
-        self._kl += total
+        total = self._kl.add(kl)
         self._largest = max(self._largest, float(kl.max()))
         for start in range(0, len(kl), _BLOCK):
             block = saved.scores.top_logprobs[start : start + _BLOCK]
             self._covered += float(np.exp(block).sum(dtype=np.float64))
         self._agreements += int(agrees.sum())
-        with np.errstate(invalid="ignore"):  # the KL may be infinite
-            self._products += np.outer((total, len(kl)), (total, len(kl)))
         worst = [
             _token(document.id, row, saved, i) for i in np.argsort(-kl, kind="stable")[:_WORST]
         ]
@@ -99,29 +83,20 @@ class Comparison:
         def decoded(entry: dict[str, Any]) -> dict[str, Any]:
             return {name: decode(it) if isinstance(it, list) else it for name, it in entry.items()}
 
-        tokens, reference = self._differences.count, self._reference.summary()["perplexity"]
+        tokens, reference = self._kl.tokens, perplexity_of(self._reference.value)
         percentiles = {str(p): self._percentile(p) for p in _PERCENTILES}
         return {
             "reference_perplexity": reference,
             "perplexity_ratio": perplexity / reference,
             "perplexity_ratio_standard_error": self._differences.error(perplexity / reference),
-            "kl": self._kl / tokens,
-            "kl_standard_error": self._kl_error(),
+            "kl": self._kl.value,
+            "kl_standard_error": self._kl.error(),
             "kl_percentiles": percentiles | {"100": self._largest},
             "covered_mass": self._covered / tokens,
             "top1_agreement": self._agreements / tokens,
             "worst_documents": [decoded(entry) for entry in self._worst_documents],
             "worst_tokens": [decoded(entry) for entry in self._worst_tokens],
         }
-
-    def _kl_error(self) -> float | None:
-        """Documents are the independent samples, and the mean is a ratio of two sums over them."""
-        documents, tokens = self._reference.documents, self._differences.count
-        if documents < 2 or not math.isfinite(self._kl):
-            return None
-        weights = np.array([1, -self._kl / tokens])
-        squares = max(float(weights @ self._products @ weights), 0)  # of KL - mean * tokens
-        return math.sqrt(squares * documents / (documents - 1)) / tokens
 
     def _percentile(self, percent: float) -> float:
         place = int(np.searchsorted(self.counts.cumsum(), self.counts.sum() * percent / 100))
