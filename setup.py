@@ -17,13 +17,13 @@ setup(
     package_data={"vllm_gaudi_logprobs": ["py.typed", "cli/sample.txt"]},
     # Gaudi images hold special builds of torch and vLLM, which pip would replace with CUDA
     # builds. So neither is required here, and `verify` takes any torch that is installed.
-    install_requires=[],
+    # vLLM brings all of these, so pip adds nothing beside it.
+    install_requires=["numpy", "prometheus_client", "requests"],
     extras_require={
-        "score": ["matplotlib", "numpy", "pyarrow>=15", "tqdm"],
+        "score": ["matplotlib", "pyarrow>=15", "tqdm"],
         "verify": [
             "accelerate",
             "matplotlib",
-            "numpy",
             "psutil",
             "torch",
             "tqdm",

@@ -15,7 +15,7 @@ import transformers
 
 from tests.cli import oracle
 from tests.support.models import Checkpoint
-from vllm_gaudi_logprobs.cli.score.encoder import Encoder, Habits
+from vllm_gaudi_logprobs.cli.score.encoder import Encoder, TokenizerProbe
 from vllm_gaudi_logprobs.cli.score.rows import RowReader
 from vllm_gaudi_logprobs.cli.score.tokenizers import LocalTokenizer
 
@@ -135,7 +135,7 @@ def local(loaded):
 
 
 def encoder(tokenizer, turns="assistant"):
-    return Encoder(tokenizer, Habits.of(tokenizer), turns, None)
+    return Encoder(tokenizer, TokenizerProbe.of(tokenizer), turns, None)
 
 
 def content(row, field=None):

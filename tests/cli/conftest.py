@@ -4,7 +4,8 @@ import pytest
 
 from tests.cli.fake_server import FakeServer
 from tests.support.models import Checkpoint, rounded_copy
-from vllm_gaudi_logprobs.cli import connection, main, text
+from vllm_gaudi_logprobs.cli import main, text
+from vllm_gaudi_logprobs.client import connection
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from vllm_gaudi_logprobs.cli.client import Server
-from vllm_gaudi_logprobs.cli.connection import Connection
+from vllm_gaudi_logprobs.client.connection import Connection
 
 
 def test_one_prompt_is_sent_as_a_flat_list(server):

@@ -118,9 +118,10 @@ def check(local, encoder, row):
 def test_the_assistants_texts_are_scored_and_no_one_elses(path, counts):
     local = chat.local(tokenizer_for(path.read_text("utf-8")))
     encoder = chat.encoder(local)
-    for shape in SHAPES:
-        outcome = check(local, encoder, conversation(shape))
-        counts[outcome] += 1
+    outcomes = {shape: check(local, encoder, conversation(shape)) for shape in SHAPES}
+    counts.update(outcomes.values())
+    # Every template takes a plain exchange, whatever else it refuses.
+    assert all(outcomes[shape].startswith("scored") for shape in ("UA", "UaUa")), outcomes
 
 
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
@@ -136,6 +137,7 @@ def test_many_texts_are_located_together_as_they_are_one_by_one(path, monkeypatc
 
     for shape in ("SUaUaUaUaUaUa", "UCTAUwTaUwTaUcTcTcTcTa"):
         assert outcome(shape, 1) == outcome(shape, 99)
+    assert isinstance(plain := outcome("UA" * 6, 1), list) and plain == outcome("UA" * 6, 99)
 
 
 @pytest.fixture(scope="module")

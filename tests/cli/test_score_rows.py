@@ -227,7 +227,7 @@ TOKEN_ROWS = [
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])
 def test_masks_padding_and_packing(score, model, server, tmp_path, kind):
-    for number, (row, pieces) in enumerate(TOKEN_ROWS):
+    for number, (row, documents) in enumerate(TOKEN_ROWS):
         rows = [
             {"id": "first", **FOUR} | dict.fromkeys(row.keys() - FOUR.keys()),
             {"id": "x", **row},
@@ -237,10 +237,10 @@ def test_masks_padding_and_packing(score, model, server, tmp_path, kind):
             pq.write_table(pa.Table.from_pylist(rows), path)
         score(path, "--url", server.url, "--output", out)
         saved = saved_rows(out)[1:]
-        assert [(it["token_ids"], it["positions"]) for it in saved] == pieces
-        assert [it["id"] for it in saved] == [[], ["x"], ["x#1", "x#2"]][len(pieces)]
-        for it, piece in zip(saved, pieces, strict=True):
-            expected = chat.logprobs(model, *piece, 699, 698).tolist()
+        assert [(it["token_ids"], it["positions"]) for it in saved] == documents
+        assert [it["id"] for it in saved] == [[], ["x"], ["x#1", "x#2"]][len(documents)]
+        for it, document in zip(saved, documents, strict=True):
+            expected = chat.logprobs(model, *document, 699, 698).tolist()
             assert it["logprobs"] == pytest.approx(expected, abs=1e-4)
 
 
@@ -419,3 +419,9 @@ def test_the_readable_report_of_conversations(server, tmp_path, capsys):
     assert main(["score", str(chat.write(tmp_path / "a.jsonl", rows)), "--url", server.url]) == 0
     output = capsys.readouterr()
     assert "1 scored, 3 skipped" in output.out and "bits per byte" not in output.out
+
+
+def test_a_preference_column_is_read_only_beside_its_rival():
+    names = ["text", "chosen", "rejected"]
+    assert RowReader(None).columns(names) == RowReader("text").columns(names) == ["text"]
+    assert RowReader("rejected").columns(names) == ["chosen", "rejected"]

@@ -9,9 +9,9 @@ from transformers import AutoTokenizer
 from tests.cli import chat
 from tests.cli.fake_server import FakeServer
 from vllm_gaudi_logprobs.cli.client import Server
-from vllm_gaudi_logprobs.cli.connection import Connection
 from vllm_gaudi_logprobs.cli.errors import Unscorable
 from vllm_gaudi_logprobs.cli.score.tokenizers import ServedTokenizer
+from vllm_gaudi_logprobs.client.connection import Connection
 
 
 def encode(tokenizer, row, turns="assistant"):

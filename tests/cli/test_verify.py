@@ -14,8 +14,8 @@ from tests.runner.environment import ROOT
 from tests.support.models import Checkpoint
 from vllm_gaudi_logprobs import settings
 from vllm_gaudi_logprobs.cli import local, main, text
-from vllm_gaudi_logprobs.cli.connection import Connection
 from vllm_gaudi_logprobs.cli.verify.verdict import BF16_TOLERANCE, TOP, judge
+from vllm_gaudi_logprobs.client.connection import Connection
 from vllm_gaudi_logprobs.scoring import reductions
 
 
@@ -86,13 +86,14 @@ def test_another_server_as_the_reference_needs_no_torch_and_gets_its_own_key(
     assert (code, summary["tokens"], other.keys_seen) == (0, 199, {"Bearer second"})
 
 
-def test_two_servers_are_compared_with_the_standard_library_alone(server, llama):
+def test_two_servers_are_compared_with_a_plain_install(server, llama):
+    absent = ["torch", "transformers", "vllm", "pyarrow", "tqdm", "matplotlib", "psutil"]
+    code = f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); "
+    code += "runpy.run_module('vllm_gaudi_logprobs', run_name='__main__')"
     with FakeServer(llama, context=40) as other:
         flags = ["verify", "--url", server.url, "--reference-url", other.url]
-        # -S leaves site-packages off the path.
-        command = [sys.executable, "-S", "-m", "vllm_gaudi_logprobs", *flags]
-        run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert run.returncode == 0 and "left unchecked, as numpy is not installed" in run.stderr
+        run = subprocess.run([sys.executable, "-c", code, *flags], cwd=ROOT, capture_output=True)
+    assert run.returncode == 0 and sum(path == ARRAYS for path, _ in server.requests) > 1
 
 
 def in_one_chunk(change):

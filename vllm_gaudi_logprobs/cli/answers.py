@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .errors import CannotRun
+from ..client.errors import Malformed as Malformed
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -21,10 +21,6 @@ class Position:
     top: Sequence[tuple[int, float]]  # id and logprob, in the order given
     entropy: float | None = None
     chosen: Sequence[tuple[int, float]] = ()  # id and logprob, for the ids that were asked for
-
-
-class Malformed(CannotRun):
-    """An answer has the wrong entries, whatever their values."""
 
 
 def array_field(answer: Any, field: str, code: str, *shape: int) -> "NDArray[Any]":

@@ -1,4 +1,4 @@
-"""What the commands ask of a vLLM server. It needs only the standard library."""
+"""What the commands ask of a vLLM server."""
 
 import json
 from collections.abc import Sequence
@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from .connection import Connection, HttpFailure
+from ..client.arrays import ARRAY_ROUTE, Client
+from ..client.connection import Connection
+from ..client.errors import HttpFailure
 from .errors import CannotRun, note
 from .metrics import Sample, samples
 
-ARRAY_ROUTE, COMPLETIONS = "/v1/prompt_logprobs", "/v1/completions"
+COMPLETIONS = "/v1/completions"
 TOKEN_ROUTE = "/inference/v1/generate"
 
 
@@ -28,6 +30,7 @@ class Server:
         self.model: str = model or next(iter(cards), "")
         if self.model not in cards:
             raise CannotRun(f"{self.url} has no model {self.model!r}; it serves {list(cards)}")
+        self.client = Client(connection, self.model)  # for the array route
         card = cards[self.model]
         self.checkpoint: str = card.get("root") or self.model
         # An adapter has its base model's context. Each request also samples one token.
@@ -92,7 +95,7 @@ class Server:
 
     def has_array_route(self) -> bool:
         try:
-            self.arrays([1, 1], 0)
+            self._post(ARRAY_ROUTE, None, prompt=[1, 1], prompt_logprobs=0)
         except HttpFailure as error:
             if is_known_fault(error):  # the route itself refused, and perhaps only this length
                 return True

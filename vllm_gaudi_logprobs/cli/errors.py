@@ -6,15 +6,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ..client.errors import CannotRun as CannotRun
+from ..client.errors import Unscorable as Unscorable
 from ..settings import SettingsError
-
-
-class CannotRun(Exception):
-    """The command can give no result. The message names the cause."""
-
-
-class Unscorable(CannotRun):
-    """One document has no scores, but others may still get theirs."""
 
 
 def printable(text: str) -> str:

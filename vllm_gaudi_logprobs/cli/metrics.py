@@ -1,26 +1,19 @@
-"""Reads a server's /metrics page. A plain install lacks prometheus_client, which could too."""
+"""Reads a server's /metrics page."""
 
-import re
-from dataclasses import dataclass
+import math
 
-_SAMPLE = re.compile(r"^([\w:]+)(?:\{(.*)\})? +(-?\d+\.?\d*(?:e[+-]?\d+)?)(?: -?\d+)?$", re.M)
-_LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
+from .errors import CannotRun
 
-@dataclass(frozen=True)
-class Sample:
-    name: str
-    labels: dict[str, str]
-    value: float
+__all__ = ["Sample", "samples"]
 
 
 def samples(page: str) -> list[Sample]:
     """The samples whose value is finite."""
-    return [
-        Sample(name, {key: _unescaped(text) for key, text in _LABEL.findall(labels)}, float(value))
-        for name, labels, value in _SAMPLE.findall(page)
-    ]
-
-
-def _unescaped(label: str) -> str:
-    return re.sub(r"\\(.)", lambda found: "\n" if found[1] == "n" else found[1], label)
+    try:
+        families = list(text_string_to_metric_families(page))
+    except (ValueError, LookupError) as error:  # a gateway may answer with a page of its own
+        raise CannotRun("/metrics is not in Prometheus's format") from error
+    return [it for family in families for it in family.samples if math.isfinite(it.value)]

@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from .. import text
@@ -10,7 +11,7 @@ from ..errors import CannotRun
 from . import files, tables
 from .contents import Content
 from .files import File
-from .rows import Row, RowReader
+from .rows import Row, RowReader, value_at
 
 _LONGEST_ID = 4096  # bytes
 
@@ -22,10 +23,18 @@ class Document:
     content: Content
     size: int  # in bytes
     place: str  # for messages
+    kept: dict[str, Any] = field(default_factory=dict)  # the row's fields that --keep names
 
 
 class Corpus:
-    def __init__(self, files: Sequence[File], reader: RowReader) -> None:
+    def __init__(
+        self,
+        files: Sequence[File],
+        reader: RowReader,
+        keep: Sequence[str] = (),
+        limit: int | None = None,
+    ) -> None:
+        self._keep, self._limit = keep, limit
         self._stamps, self._reader = {file: _stamp(file) for file in files}, reader
         self.documents, self.size, self.has_integer_ids = 0, 0, True
         self.kinds: set[type[Content]] = set()
@@ -46,20 +55,32 @@ class Corpus:
         self.texts_sha256, self.ids_sha256 = texts.hexdigest(), ids.hexdigest()
 
     def __iter__(self) -> Iterator[Document]:
+        return islice(self._documents(), self._limit)
+
+    def _documents(self) -> Iterator[Document]:
         index = 0
         for file, stamp in self._stamps.items():
-            for row, reader, place, default_id in _rows(file, self._reader):
+            for row, reader, place, default_id in _rows(file, self._reader, self._keep):
                 _check_unchanged(file, stamp)
+                is_row = place != str(file.path)
+                kept = {name: value_at(row, name) if is_row else None for name in self._keep}
                 for name, content, size in _read(row, reader, place, default_id):
-                    yield Document(index, name, content, size, place)
+                    yield Document(index, name, content, size, place, kept)
                     index += 1
             _check_unchanged(file, stamp)
 
 
-def _rows(file: File, reader: RowReader) -> Iterator[tuple[Row, RowReader, str, str]]:
+def _rows(
+    file: File, reader: RowReader, keep: Sequence[str]
+) -> Iterator[tuple[Row, RowReader, str, str]]:
     """Each row with its reader, its place, and the id that it has by default."""
+
+    def columns(names: list[str]) -> list[str]:
+        kept = [name for name in names if any(f"{it}.".startswith(f"{name}.") for it in keep)]
+        return list(dict.fromkeys(reader.columns(names) + kept))
+
     if files.suffix(file.path) in files.TABLES:
-        unit, rows = "row", tables.table_rows(file.path, reader)
+        unit, rows = "row", tables.table_rows(file.path, columns)
     elif not tables.is_json(file.path, reader.field):
         yield {"text": text.read(file.path)}, RowReader(None), str(file.path), file.name
         return

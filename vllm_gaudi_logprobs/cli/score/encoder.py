@@ -21,7 +21,7 @@ class Encoded:
 
 
 @dataclass(frozen=True)
-class Habits:
+class TokenizerProbe:
     """What a fixed text shows of a tokenizer. The defaults stand for a model that has none."""
 
     probe_ids: list[int] | None = None
@@ -30,7 +30,7 @@ class Habits:
     added_at_the_end: int = 0  # how many tokens it puts after a text
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer) -> "Habits":
+    def of(cls, tokenizer: Tokenizer) -> "TokenizerProbe":
         full, bare = (tokenizer.tokenize(_PROBE, flag) for flag in (True, False))
         added = len(full) - len(bare)
         before = next((n for n in range(added + 1) if full[n : n + len(bare)] == bare), added)
@@ -50,11 +50,14 @@ class Habits:
         return f"they cannot start with the tokenizer's {count} tokens" if count > 1 else None
 
 
+Habits = TokenizerProbe
+
+
 class Encoder:
     def __init__(
-        self, tokenizer: Tokenizer, habits: Habits, turns: str | None, bos: int | None
+        self, tokenizer: Tokenizer, probe: TokenizerProbe, turns: str | None, bos: int | None
     ) -> None:
-        self._tokenizer, self._habits, self._turns, self._bos = tokenizer, habits, turns, bos
+        self._tokenizer, self._probe, self._turns, self._bos = tokenizer, probe, turns, bos
         self._template = ChatTemplate(tokenizer)
 
     def encode(self, content: Content) -> Encoded:
@@ -78,11 +81,11 @@ class Encoder:
             return [], 0
         joined = self._tokenize(content.prompt + content.completion)
         alone = self._tokenize(content.prompt) if content.prompt else []
-        return joined, self._joint(alone[: len(alone) - self._habits.added_at_the_end], joined)
+        return joined, self._joint(alone[: len(alone) - self._probe.added_at_the_end], joined)
 
     def _tokenize(self, text: str) -> list[int]:
         """A text that a chat template rendered has its BOS token already."""
-        tokens, start = self._tokenizer.tokenize(text), list(self._habits.added_at_the_start)
+        tokens, start = self._tokenizer.tokenize(text), list(self._probe.added_at_the_start)
         return tokens[len(start) :] if tokens[: 2 * len(start)] == 2 * start else tokens
 
     def _joint(self, alone: list[int], joined: list[int]) -> int:

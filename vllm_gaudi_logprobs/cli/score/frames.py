@@ -18,13 +18,14 @@ from .tokenizers import Tokenizer
 
 _TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]")
 _WORD = re.compile(rf"{_TAG.pattern}|\w+|\S")
-_MARK = "zq7zq7zq7"  # each text of a probe. Mistral takes only nine characters as a call's id.
-_FUNCTION = {"name": "look", "arguments": {"key": _MARK}}
+# It stands for each text of a probe. Mistral takes only nine characters as a call's id.
+_PLACEHOLDER = "zq7zq7zq7"
+_FUNCTION = {"name": "look", "arguments": {"key": _PLACEHOLDER}}
 _TOOL = messages.tool({"name": "look", "description": "", "parameters": {"properties": {}}})
-_QUESTION: Message = {"role": "user", "content": _MARK}
-_ANSWER: Message = {"role": "assistant", "content": _MARK}
-_CALL = messages.message({"role": "assistant", "tool_calls": [{"id": _MARK, **_FUNCTION}]})
-_RESULT: Message = {"role": "tool", "content": _MARK, "tool_call_id": _MARK}
+_QUESTION: Message = {"role": "user", "content": _PLACEHOLDER}
+_ANSWER: Message = {"role": "assistant", "content": _PLACEHOLDER}
+_CALL = messages.message({"role": "assistant", "tool_calls": [{"id": _PLACEHOLDER, **_FUNCTION}]})
+_RESULT: Message = {"role": "tool", "content": _PLACEHOLDER, "tool_call_id": _PLACEHOLDER}
 
 
 def speller(tokenizer: Tokenizer) -> Callable[[int], str]:
@@ -102,24 +103,27 @@ class Frames:
         return list(_WORD.finditer("".join(texts))), list(accumulate(map(len, texts)))
 
     def _find_header(self, after_tool: bool) -> tuple[str, int]:
-        """What follows a text through the generation prompt, and at which word that prompt begins.
+        """The header of an assistant's turn, and its anchor.
 
-        Where the template adds no such prompt, as Mistral's does not, the last word stands for it.
+        The header is all that the template writes between the previous message's text and the
+        assistant's text: the end of that message, then the generation prompt. The anchor is the
+        index of the generation prompt's first word among the header's words. Where a template
+        has no generation prompt, as Mistral's has none, the header's last word is the anchor.
         """
         chat = [_QUESTION, _CALL, _RESULT] if after_tool else [_QUESTION]
         plain, header = self._probe(chat)[-1], self._probe(chat, prompted=True)[-1]
         answered = self._probe([*chat, _ANSWER, _QUESTION])[-3]
-        asked, written = _WORD.findall(header), _WORD.findall(answered)
-        shared = common_prefix(asked, written)
+        prompted, written = _WORD.findall(header), _WORD.findall(answered)
+        shared = common_prefix(prompted, written)
         # A generation prompt may add tags that a finished turn lacks, such as <think>.
         is_ignored = header == plain and len(written) > shared
-        if is_ignored or (len(asked) > shared and not _TAG.fullmatch(asked[shared])):
+        if is_ignored or (len(prompted) > shared and not _TAG.fullmatch(prompted[shared])):
             header, shared = answered, len(written)
-        return header, max(min(common_prefix(asked, _WORD.findall(plain)), shared - 1), 0)
+        return header, max(min(common_prefix(prompted, _WORD.findall(plain)), shared - 1), 0)
 
     def _find_opening(self, of_call: bool) -> list[str]:
         """The tags between the header and a turn's first call, or its reasoning."""
-        turn = _CALL if of_call else _ANSWER | dict.fromkeys(messages.REASONING, _MARK)
+        turn = _CALL if of_call else _ANSWER | dict.fromkeys(messages.REASONING, _PLACEHOLDER)
         words = _WORD.findall(self._probe([_QUESTION, turn])[1])
         in_header = common_prefix(words, _WORD.findall(self._header(False)[0]))
         return list(filter(_TAG.fullmatch, words[in_header:]))
@@ -139,7 +143,7 @@ class Frames:
         """The frames of a probe conversation."""
         conversation = Conversation(chat, self._tools, options=self._options)
         tokens = self._tokenizer.render(conversation, prompted)
-        return "".join(map(self._spell, tokens)).split(_MARK)
+        return "".join(map(self._spell, tokens)).split(_PLACEHOLDER)
 
 
 def _best_match(header: list[str], anchor: int, frame: list[str]) -> tuple[int, int] | None:

@@ -1,7 +1,5 @@
 """What `score` needs of a model, and in that form a server's two routes and a local model."""
 
-import base64
-import io
 import re
 import secrets
 from abc import ABC, abstractmethod
@@ -12,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from ... import settings
+from ...client.arrays import ARRAY_ROUTE, PromptScores
+from ...client.connection import Connection
+from ...client.errors import Malformed, RequestFailure
 from ...scoring.params import ScoringParams
-from ..answers import Malformed, array_field, positions
-from ..client import ARRAY_ROUTE, COMPLETIONS, TOKEN_ROUTE, Server
-from ..connection import Connection, RequestFailure
+from ..answers import positions
+from ..client import COMPLETIONS, TOKEN_ROUTE, Server
 from ..errors import Unscorable, needs_extra, note
 from .outcomes import Array, Scores
 from .tokenizers import LocalTokenizer, ServedTokenizer, Tokenizer
@@ -26,7 +26,7 @@ _MINUS_INFINITY = -9999  # as /v1/completions spells it
 
 @dataclass(frozen=True)
 class Wanted:
-    """What every window is asked for."""
+    """What is requested for every window."""
 
     k: int  # at least 1
     m: int  # chosen ids in each row
@@ -37,6 +37,7 @@ class Model(ABC):
     name: str
     checkpoint: str
     url: str | None = None
+    server: Server | None = None
     route: str
     longest_prompt: int | None
     default_window: int | None
@@ -74,8 +75,10 @@ def connect(url: str, name: str | None, wanted: Wanted, concurrency: int) -> Mod
 
 
 class _Served(Model):
+    server: Server
+
     def __init__(self, server: Server, wanted: Wanted, concurrency: int) -> None:
-        self._server, self._wanted, self.concurrency = server, wanted, concurrency
+        self.server, self._wanted, self.concurrency = server, wanted, concurrency
         self.name, self.checkpoint, self.url = server.model, server.checkpoint, server.url
         self.longest_prompt = self.default_window = server.longest_prompt
         self.tokenizer, self.known_faults = ServedTokenizer(server), server.known_faults()
@@ -94,27 +97,22 @@ class _ArrayRoute(_Served):
                 raise
             self.head_size = int(found[1]) + 1  # a server tells it in no other way
             answer = self._request(prompt, start, chosen)
-
-        def read(field: str, code: str, *width: int) -> Array:
-            return array_field(answer, field, code, len(prompt) - 1 - start, *width)
-
-        k = self._wanted.k
-        top = read("top_token_ids", "i", k), read("top_logprobs", "f", k)
-        entropy = read("entropy", "f") if self._wanted.entropy else None
-        scores = Scores(read("logprobs", "f"), read("ranks", "i"), *top, entropy)
-        if chosen is None:
-            return scores, None
-        logprobs = read("prompt_token_id_logprobs", "f", self._wanted.m)
-        if np.isnan(logprobs).any():  # NaN would pass for "unknown", and lower the KL
+        top = answer.top_token_ids, answer.top_logprobs
+        of_chosen = answer.prompt_token_id_logprobs
+        # NaN would pass for "unknown", and lower the KL.
+        if of_chosen is not None and np.isnan(of_chosen).any():
             raise Unscorable("its scores are NaN")
-        return scores, logprobs
+        return Scores(answer.logprobs, answer.ranks, *top, answer.entropy), of_chosen
 
-    def _request(self, prompt: Sequence[int], start: int, chosen: Array | None) -> Any:
-        fields: dict[str, Any] = {"prompt_logprob_start": start, "entropy": self._wanted.entropy}
-        if chosen is not None:
-            np.save(buffer := io.BytesIO(), _within(chosen, self.head_size))
-            fields["prompt_logprob_token_ids"] = base64.b64encode(buffer.getvalue()).decode()
-        return self._server.arrays(prompt, self._wanted.k, **fields, **self._salt)
+    def _request(self, prompt: Sequence[int], start: int, chosen: Array | None) -> PromptScores:
+        return self.server.client.score(
+            prompt,
+            prompt_logprobs=self._wanted.k,
+            prompt_logprob_start=start,
+            prompt_logprob_token_ids=None if chosen is None else _within(chosen, self.head_size),
+            entropy=self._wanted.entropy,
+            **self._salt,
+        )
 
 
 class _Completions(_Served):
@@ -124,7 +122,7 @@ class _Completions(_Served):
         self, prompt: Sequence[int], start: int, chosen: Array | None
     ) -> tuple[Scores, Array | None]:
         k = max(self._wanted.k, self._wanted.m)  # chosen ids can only be looked up in the top k
-        rows = positions(self._ask(prompt, k), prompt, k, echo=False)[start:]
+        rows = positions(self._request(prompt, k), prompt, k, echo=False)[start:]
         if any(len(row.top) != k or row.rank is None for row in rows):
             raise Malformed(f"the answer lacks ranks, or has no top {k}")
         logprobs = np.array([row.logprob for row in rows], np.float32)
@@ -138,15 +136,15 @@ class _Completions(_Served):
         known = zip(map(dict, (row.top for row in rows)), chosen.tolist(), strict=True)
         return scores, np.array([[found.get(i, np.nan) for i in row] for found, row in known])
 
-    def _ask(self, prompt: Sequence[int], k: int) -> Any:
-        return self._server.complete([prompt], k, echo=False, **self._salt)[0]
+    def _request(self, prompt: Sequence[int], k: int) -> Any:
+        return self.server.complete([prompt], k, echo=False, **self._salt)[0]
 
 
 class _TokenRoute(_Completions):
     route = TOKEN_ROUTE
 
-    def _ask(self, prompt: Sequence[int], k: int) -> Any:
-        return self._server.generate(prompt, k)
+    def _request(self, prompt: Sequence[int], k: int) -> Any:
+        return self.server.generate(prompt, k)
 
 
 class LocalModel(Model):

@@ -14,7 +14,7 @@ Row = dict[str, Any]
 _WHOLE = ("text", "messages", "conversations")  # fields that never complete a `prompt`
 _MAIN = (*_WHOLE, "completion", "input_ids")
 _RIVALS = {"chosen": "rejected", "rejected": "chosen"}
-_BESIDE = ("id", "prompt", "system", "tools", "chat_template_kwargs", *_RIVALS)
+_BESIDE = ("id", "prompt", "system", "tools", "chat_template_kwargs")
 # transformers would take these for its own arguments, and cut or replace the conversation.
 _NOT_FOR_TEMPLATES = {"add_generation_prompt", "continue_final_message", "chat_template", "tools"}
 _NOT_FOR_TEMPLATES |= {"tokenize", "truncation", "padding", "max_length", "messages"}
@@ -32,7 +32,7 @@ class RowReader:
             raise ValueError(f"{name!r} is null, not text")
         is_ids = isinstance(value, list) and value and isinstance(value[0], int)
         if name == "input_ids" or (self.field and is_ids):
-            return [*token_rows.pieces(name, row)]
+            return [*token_rows.documents(name, row)]
         has_prompt = name not in (*_WHOLE, "prompt") and row.get("prompt") is not None
         if has_prompt or (name == "completion" and not self.field):
             return [self._pair(name, row)]
@@ -44,7 +44,7 @@ class RowReader:
 
     def columns(self, names: list[str]) -> list[str]:
         """Those of a table's columns that are read."""
-        wanted = (*self._present(names, "column"), *_BESIDE)
+        wanted = (*self._present(names, "column"), *_BESIDE, _RIVALS.get(self.field or ""))
         return [name for name in names if name in wanted or token_rows.ABOUT_TOKENS.search(name)]
 
     def _conversation_fields(self) -> tuple[str, ...]:
@@ -145,6 +145,14 @@ class EarlierRowReader(RowReader):
     def _conversation(self, prompt: list[Message], name: str, row: Row) -> Conversation:
         rest = messages.objects(row[name], repr(name))
         return _plain_conversation(prompt + rest, len(prompt), row)
+
+
+def value_at(row: Row, name: str) -> Any:
+    """A field, or with a dotted name a field of a field. None if the row lacks it."""
+    if name in row:
+        return row[name]
+    outer = (key for key in row if name.startswith(f"{key}.") and isinstance(row[key], dict))
+    return next((value_at(row[key], name[len(key) + 1 :]) for key in outer), None)
 
 
 def _plain_conversation(given: list[Message], prompt_length: int, row: Row) -> Conversation:

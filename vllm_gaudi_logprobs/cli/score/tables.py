@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,9 @@ import pyarrow.parquet as pq
 from .. import text
 from ..errors import CannotRun
 from . import files
-from .rows import Row, RowReader
+from .rows import Row
+
+Columns = Callable[[list[str]], list[str]]  # from those that a table has, to those to read
 
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _BATCH = 64
@@ -63,10 +65,10 @@ def _loaded(data: str | bytes, place: str, wanted: str) -> Any:
         raise CannotRun(f"{place}: it is nested too deeply") from error
 
 
-def table_rows(path: Path, reader: RowReader) -> Iterator[tuple[int, Row]]:
+def table_rows(path: Path, columns: Columns) -> Iterator[tuple[int, Row]]:
     is_parquet = files.suffix(path) == ".parquet"
     try:
-        batches = (_parquet_batches if is_parquet else _arrow_batches)(path, reader)
+        batches = (_parquet_batches if is_parquet else _arrow_batches)(path, columns)
         rows = (row for batch in batches for row in batch.to_pylist())
         for number, row in enumerate(rows, 1):
             yield number, {name: _without_nulls(value) for name, value in row.items()}
@@ -77,21 +79,21 @@ def table_rows(path: Path, reader: RowReader) -> Iterator[tuple[int, Row]]:
         raise CannotRun(f"{path}: {error}") from error
 
 
-def _parquet_batches(path: Path, rows: RowReader) -> Iterator[Any]:
+def _parquet_batches(path: Path, choose: Columns) -> Iterator[Any]:
     # With a buffer, a column is read page by page and not a whole row group at a time.
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        columns = rows.columns(file.schema_arrow.names)
+        columns = choose(file.schema_arrow.names)
         yield from file.iter_batches(_BATCH, columns=columns, use_threads=False)
 
 
-def _arrow_batches(path: Path, rows: RowReader) -> Iterator[Any]:
+def _arrow_batches(path: Path, choose: Columns) -> Iterator[Any]:
     with path.open("rb") as file:
         if file.peek(6).startswith(b"ARROW1"):  # `datasets` writes the other form, a stream
             reader = pa.ipc.open_file(file)
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             reader = batches = pa.ipc.open_stream(file)
-        columns = rows.columns(reader.schema.names)
+        columns = choose(reader.schema.names)
         for batch in batches:
             for start in range(0, len(batch), _BATCH):
                 yield batch.select(columns).slice(start, _BATCH)

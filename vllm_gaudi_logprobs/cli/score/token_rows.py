@@ -21,7 +21,7 @@ ABOUT_TOKENS = re.compile(
 _UNSCORED = -100  # as a label
 
 
-def pieces(name: str, row: dict[str, Any]) -> list[TokenIds]:
+def documents(name: str, row: dict[str, Any]) -> list[TokenIds]:
     """One for each packed document. A bad row raises ValueError."""
     ids = _integers(row[name], f"{name!r} is not a list of token ids")
     _refuse_unknown_fields(row, name)
@@ -42,41 +42,39 @@ def pieces(name: str, row: dict[str, Any]) -> list[TokenIds]:
 
 def is_masked_or_packed(row: dict[str, Any]) -> bool:
     """Whether the row says more of its `input_ids` than that they are one text."""
-    first, *others = pieces("input_ids", row)
+    first, *others = documents("input_ids", row)
     return bool(others) or len(first.ids) < len(row["input_ids"]) or not first.is_scored[1:].all()
 
 
 def masks(row: dict[str, Any]) -> list[str]:
     """The fields that seem to leave something out."""
-    return [
-        name
-        for name, values in _lists(row)
-        if _UNSCORED in values or (_MASK.search(name) and 0 in values)
-    ]
-
-
-def _lists(row: dict[str, Any]) -> list[tuple[str, list[Any]]]:
-    return [(k, v) for k, v in row.items() if isinstance(v, list) and ABOUT_TOKENS.search(k)]
+    lists = {k: v for k, v in row.items() if isinstance(v, list) and ABOUT_TOKENS.search(k)}
+    return [k for k, v in lists.items() if _UNSCORED in v or (_MASK.search(k) and 0 in v)]
 
 
 def _refuse_unknown_fields(row: dict[str, Any], ids: str) -> None:
-    for name, values in _lists(row):
-        if name in (*_KNOWN, ids):
+    length = len(row[ids])
+    is_decided = any(row.get(name) is not None for name in ("labels", *_LOSS_MASKS))
+    for name, value in row.items():
+        if name in (*_KNOWN, ids) or not value:
             continue
-        if _PACKING.search(name) and len(values) > 1 and values != values[:1] * len(row[ids]):
+        values = value if isinstance(value, list) else []
+        if _PACKING.search(name) and len(values) > 1 and values != values[:1] * length:
             raise ValueError(f"{name!r} may mark packed documents; give 'seq_lengths' in its place")
-        is_mask = _MASK.search(name) and (0 in values or 1 in values)
-        if len(values) == len(row[ids]) and (is_mask or _UNSCORED in values):
+        # Even a mask that leaves nothing out tells, by its length, which tokens it is about.
+        is_mask = (values and "mask" in name.lower()) or (
+            _MASK.search(name) and len(values) == length and (0 in values or 1 in values)
+        )
+        is_labels = ABOUT_TOKENS.search(name) and _UNSCORED in values
+        if not (is_mask or is_labels or _JOINT.match(name)):
+            continue
+        problem = f"{name!r} may say which tokens count"
+        if len(values) == length:
             mask = "attention_mask" if "attention" in name.lower() else "loss_mask"
-            remedy = f"rename it to {mask if is_mask else 'labels'!r}, or remove it"
-            raise ValueError(f"{name!r} may say which tokens count; {remedy}")
-    if any(row.get(name) is not None for name in ("labels", *_LOSS_MASKS)):
-        return
-    # A mask over the response alone, shifted labels, or a prompt's length.
-    hints = [name for name, it in _lists(row) if _UNSCORED in it or (it and "mask" in name.lower())]
-    hints += [name for name, value in row.items() if value and _JOINT.match(name)]
-    if hint := next((name for name in hints if name not in (*_KNOWN, ids)), None):
-        raise ValueError(f"{hint!r} may say which tokens count; give 'labels', or remove it")
+            usual = mask if is_mask else "labels"
+            raise ValueError(f"{problem}; rename it to {usual!r}, or remove it")
+        if not is_decided:  # a mask over the response alone, shifted labels, or a prompt's length
+            raise ValueError(f"{problem}; give 'labels', or remove it")
 
 
 def _cuts(row: dict[str, Any], length: int, begin: int, end: int) -> list[int]:

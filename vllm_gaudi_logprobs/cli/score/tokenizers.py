@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol
 
+from ...client.errors import RequestFailure
 from ..client import Server
-from ..connection import RequestFailure
 from ..errors import CannotRun, Unscorable, describe
 from .contents import Conversation
 from .messages import Message
