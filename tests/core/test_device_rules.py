@@ -119,11 +119,8 @@ HOSTS, OURS = ("vllm.", "vllm_gaudi.", "habana_frameworks."), "vllm_gaudi_logpro
 FORBIDDEN = {
     "*.py": ("vllm.", "vllm_gaudi.", f"{OURS}cli.doctor"),
     "scoring/*.py": (*HOSTS, f"{OURS}plugin.", f"{OURS}cli.", f"{OURS}hpu."),
-    "cli/**/*.py": (*HOSTS, *(f"{OURS}plugin.{n}." for n in ("worker", "scheduler", "server"))),
+    "cli/**/*.py": HOSTS,
     "plugin/**/*.py": ("habana_frameworks.", f"{OURS}cli."),
-    "plugin/scheduler/*.py": ("vllm_gaudi.", f"{OURS}plugin.worker.", f"{OURS}plugin.server."),
-    "plugin/server/*.py": ("vllm_gaudi.", f"{OURS}plugin.worker."),
-    "plugin/worker/*.py": (f"{OURS}plugin.scheduler.", f"{OURS}plugin.server."),
 }
 
 

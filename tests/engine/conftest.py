@@ -12,13 +12,13 @@ import vllm_gaudi_logprobs
 from vllm_gaudi_logprobs import settings
 from vllm_gaudi_logprobs.plugin import install
 from vllm_gaudi_logprobs.plugin.core.worker import startup
-from vllm_gaudi_logprobs.plugin.patching import order, plan, seams
+from vllm_gaudi_logprobs.plugin.patching import plan, seams
 from vllm_gaudi_logprobs.scoring.device import Alone, Execution
 
 # What the plugin patches on vLLM's own classes and modules.
 PATCHED = {(seams.SCHEDULER, "__init__")} | {
     (patch.place, patch.attribute)
-    for feature in order.ALL
+    for feature in install.FEATURES
     for patch in feature.patches
     if patch.place.startswith("vllm.") and patch.kind == "around"
     if patch.place not in install.SCHEDULER_PARTS

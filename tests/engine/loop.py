@@ -5,6 +5,7 @@ import contextlib
 import copy
 import functools
 import pickle
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -103,7 +104,9 @@ class Loop:
         with mock.patch.object(VllmConfig, "num_hash_lookahead_tokens", lag, create=True):
             scheduler_class = config.scheduler_config.get_scheduler_cls()
             self.scheduler = scheduler_class(config, cache, grammars, BLOCK)
-        self.runner = hpu_worker.HPUWorker(config, checkpoint.model, merged).model_runner
+        worker = hpu_worker.HPUWorker(config, checkpoint.model, merged)
+        self.runner = worker.model_runner
+        self._executor = SimpleNamespace(collective_rpc=lambda method: [method(worker)])
         self._outputs = OutputProcessor(self._inputs.tokenizer, **_no_stats())
         self._in_flight, self._depth = collections.deque(), 2 if is_async else 1
         self.sent = collections.defaultdict(list)  # what the engine core sent for each request
@@ -114,7 +117,7 @@ class Loop:
         self.preemptions = 0  # for want of KV blocks
 
     def add(self, req_id, prompt, k, max_tokens=1, priority=0, salt=None, lora=None, **options):
-        """`k` may be an `ScoringParams`, which is then sent as the array route sends it."""
+        """`k` may be a `ScoringParams`, which is then sent as the array route sends it."""
         params = SamplingParams(
             **{"max_tokens": max_tokens} | sampling_options(k),
             output_kind=RequestOutputKind.FINAL_ONLY,
@@ -128,6 +131,8 @@ class Loop:
         self._outputs.add_request(request, None)
         sent = MsgpackEncoder().encode(request.sampling_params)
         request.sampling_params = MsgpackDecoder(SamplingParams).decode(sent)
+        if keeper := getattr(self.scheduler, "score_keeper", None):  # as the engine core does
+            keeper.workers.ask_once(self._executor)
         self.scheduler.add_request(Request.from_engine_core_request(request, self._hasher))
 
     def abort(self, req_id):

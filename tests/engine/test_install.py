@@ -17,8 +17,8 @@ from tests.support.checks import FP32, assert_positions
 from tests.support.models import prompt_of
 from tests.support.renaming import assert_each_renaming_is_noticed
 from vllm_gaudi_logprobs import settings
+from vllm_gaudi_logprobs.plugin.install import WORKAROUNDS
 from vllm_gaudi_logprobs.plugin.patching import drift, plan, seams
-from vllm_gaudi_logprobs.plugin.patching.order import WORKAROUNDS
 
 STOCK = (Scheduler.__init__, Scheduler._preempt_request, InputProcessor.process_inputs)
 

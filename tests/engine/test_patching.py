@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import re
 import sys
 from pathlib import Path
 
@@ -11,31 +12,34 @@ import vllm_gaudi_logprobs
 from tests.engine.loop import Loop
 from vllm_gaudi_logprobs import cli, settings
 from vllm_gaudi_logprobs.plugin import faults, install
-from vllm_gaudi_logprobs.plugin.patching import order, plan, seams
+from vllm_gaudi_logprobs.plugin.core.feature import CORE
+from vllm_gaudi_logprobs.plugin.patching import plan, seams
 
 RUNNER = "v1/worker/hpu_model_runner.py"
 VERIFIER = "v1/sample/hpu_rejection_sampler.py"
 
 
 def state_of(name):
-    return plan.decide(settings.Settings())[order.FAULTS[name]].state
+    return plan.decide(install.FEATURES, settings.Settings())[install.FAULTS[name]].state
 
 
-def test_every_fault_is_listed_under_the_name_of_its_file():
-    paths = Path(faults.__file__).parent.rglob("*.py")
-    assert {path.stem for path in paths if "\nFAULT = " in path.read_text()} == set(order.FAULTS)
+def test_every_fault_that_is_declared_is_listed():
+    sources = (path.read_text() for path in Path(faults.__file__).parent.rglob("*.py"))
+    declared = [name for source in sources for name in re.findall(r'= Fault\(\s*"(\w+)"', source)]
+    assert sorted(declared) == sorted(install.FAULTS)
+    assert len(set(install.FEATURES)) == len(install.FEATURES)
 
 
 def test_every_patch_says_its_purpose():
-    patches = [patch for feature in order.ALL for patch in feature.patches]
+    patches = [patch for feature in install.FEATURES for patch in feature.patches]
     assert [patch.attribute for patch in patches if not patch.purpose.endswith(".")] == []
 
 
 def test_patches_of_one_target_nest_in_the_order_of_the_list(register, monkeypatch):
-    monkeypatch.setattr(install, "ALL", order.ALL[::-1])
-    seen = []
-    for name in ("extra_tokens_after_preemption", "stale_blocks_after_a_reset"):
-        fault = order.FAULTS[name]
+    seen, names = [], ("stale_blocks_after_a_reset", "extra_tokens_after_preemption")
+    monkeypatch.setattr(install, "FEATURES", (CORE, *map(install.FAULTS.get, names)))
+    for name in names:
+        fault = install.FAULTS[name]
         monkeypatch.setattr(fault, "patches", [])
         fault.around(seams.RUNNER, "warmup_model")(_noting(name, seen))
     finders = len(sys.meta_path)

@@ -12,13 +12,14 @@ from vllm.v1.outputs import LogprobsLists
 from tests.engine.loop import Loop
 from tests.support.checks import FP32, assert_positions
 from tests.support.models import prompt_of
-from vllm_gaudi_logprobs.plugin.faults import Fault
-from vllm_gaudi_logprobs.plugin.patching.order import FAULTS
+from vllm_gaudi_logprobs.plugin.patching import plan
+from vllm_gaudi_logprobs.plugin.patching.fault import Fault
 
 SHORT, LONG = prompt_of(20), prompt_of(50)
 FAULT = Fault(
     "made_up",
     "long prompts are off",
+    at_risk=lambda model: 30,
     reaches=lambda request, longest: request.num_prompt_tokens > longest,
     remedy="Send shorter ones.",
 )
@@ -28,11 +29,8 @@ FAULT = Fault(
 def new_loop(request, register, llama, monkeypatch):
     def make(**environment):
         register(**environment)
-        monkeypatch.setitem(FAULTS, FAULT.name, FAULT)
-        loop = Loop(llama, is_async=request.param == "async")
-        executor = mock.Mock(**{"collective_rpc.return_value": [("fused", {FAULT.name: 30})]})
-        loop.scheduler.score_keeper.workers.ask_once(executor)
-        return loop
+        plan.applied[FAULT] = plan.Verdict(plan.State.ON)
+        return Loop(llama, is_async=request.param == "async")
 
     return make
 

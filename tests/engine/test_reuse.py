@@ -117,7 +117,7 @@ def test_any_other_scored_request_neither_reads_nor_supplies(new_loop, reused, o
 def test_an_unscored_request_cannot_reach_trusted_blocks(new_loop, reused):
     loop = new_loop()
     reused(loop, FIRST, 1, seed=1, temperature=0)  # as lm-eval sends it
-    salts = (None, loop.scheduler.score_keeper.reuse.spaces._spaces[0])
+    salts = (None, loop.scheduler.score_keeper.reuse.salts._salts[0])
     assert [reused(loop, FIRST, None, salt=salt) for salt in salts] == [0, 0]
     assert [reused(loop, FIRST, ask) for ask in (None, 1)] == [64, 64]
 
@@ -336,7 +336,7 @@ def test_start_up_says_whether_reuse_is_on(new_loop, reused, logged, options, re
 
 @pytest.mark.parametrize("off", ["", "window_too_wide_across_chunks"])
 def test_a_sliding_window_model_reuses_only_with_a_right_mask(register, llama, reused, off):
-    register(WORKAROUNDS_OFF=off)
+    register(WORKAROUNDS_OFF=off, ACCEPT_FAULTS="all")  # the double has no layer to clear it by
     loop = Loop(llama, model=WINDOW)
     assert [reused(loop, FIRST, 1) for _ in range(2)] == [0, 0 if off else 64]
 
@@ -354,4 +354,4 @@ def test_a_waiting_request_costs_no_buffer(new_loop):
     loop.step()
     loop.step()  # under async scheduling, the first step's rows come only now
     pending = list(loop.scheduler.score_keeper.pending.values())
-    assert sum("accumulator" in vars(each) for each in pending) == 1 and len(pending) >= 49
+    assert sum("_rows" in vars(each) for each in pending) == 1 and len(pending) >= 49

@@ -6,6 +6,7 @@ import builtins
 import collections
 import contextlib
 import contextvars
+import importlib
 import inspect
 import io
 import logging
@@ -22,8 +23,10 @@ import pytest
 import torch
 
 import vllm_gaudi_logprobs
+from vllm_gaudi_logprobs.plugin import install
 from vllm_gaudi_logprobs.plugin.core.feature import CORE
-from vllm_gaudi_logprobs.plugin.patching import drift, order
+from vllm_gaudi_logprobs.plugin.patching import drift
+from vllm_gaudi_logprobs.plugin.patching.fault import Fault
 
 ROOT = Path(vllm_gaudi_logprobs.__file__).parent
 # `compat` and `weights` look before they use. The others run before the check, or use no upstream.
@@ -47,21 +50,39 @@ def our_names():
 
 
 KNOWN = our_names() | {name for library in LIBRARIES for name in dir(library)}
-KNOWN |= {"FAULT", *ast.If._fields, *ast.Name._fields, *ast.Attribute._fields}
+KNOWN |= {*ast.If._fields, *ast.Name._fields, *ast.Attribute._fields}
 # These are ours, on upstream's objects.
-KNOWN |= {"score_keeper", "scoring_pipeline", "_rehearse", "unmended_faults"}
+KNOWN |= {"score_keeper", "scoring_pipeline", "_rehearse", "model_status"}
 # No class defines these. If they move, only scoring requests get an error, or the gather no vote.
 KNOWN |= {"engine_client", "openai_serving_completion", "openai_serving_models"}
 KNOWN |= {"compute_logits", "_gather_logits"}
 KNOWN |= {"_is_blocked_waiting_status"}  # declared, and used, only where vLLM is older than 0.33
 
 
-def declared_for(path):
-    """A workaround counts on its own seams and the core's alone."""
-    features = [CORE, order.FAULTS[path.stem]] if path.stem in order.FAULTS else order.ALL
+def declared_by(features):
     pairs = [pair for it in features for table in it.all_seams() for pair in table.items()]
     owners = {place.partition(":")[2] for place, _ in pairs}
     return owners | {name for _, declared in pairs for name in drift.members(declared)}
+
+
+def names_in(node):
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def code_of(fault):
+    """The statements that declare a fault or its hooks, and the definitions that those use."""
+    for path in (ROOT / "plugin/faults").glob("[a-z]*.py"):
+        module = importlib.import_module(f"vllm_gaudi_logprobs.plugin.faults.{path.stem}")
+        if variables := {name for name, it in vars(module).items() if it is fault}:
+            tree = ast.parse(path.read_text())
+            break
+    definitions = dict(drift._definitions(tree))
+    found = [node for node in tree.body if variables & names_in(node)]
+    for node in found:
+        used = {name for name in names_in(node) if not isinstance(vars(module).get(name), Fault)}
+        found += {definitions[name] for name in used & definitions.keys()} - set(found)
+    imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
+    return ast.Module([*imports, *found], [])
 
 
 def used_in(tree):
@@ -81,14 +102,22 @@ def used_in(tree):
                 root = root.value
             if getattr(root, "id", None) not in modules:
                 yield node.attr, False
-        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "wrap":
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("wrap", "wrap_each"):
             yield from ((arg.value, True) for arg in node.args if isinstance(arg, ast.Constant))
+
+
+def undeclared(tree, features):
+    used = {name for name, is_sure in used_in(tree) if is_sure or name not in KNOWN}
+    return used - declared_by(features)
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: str(path.relative_to(ROOT / "plugin")))
 def test_every_name_of_upstream_is_declared(path):
-    tree, declared = ast.parse(path.read_text()), declared_for(path)
-    used = {name for name, is_sure in used_in(tree) if is_sure or name not in KNOWN}
-    assert used - declared == set()
-    if path.stem in order.FAULTS:  # a fallback would hide a renamed attribute
-        assert not {"getattr", "hasattr"} & {getattr(node, "id", "") for node in ast.walk(tree)}
+    assert undeclared(ast.parse(path.read_text()), install.FEATURES) == set()
+
+
+@pytest.mark.parametrize("name", install.FAULTS)
+def test_a_fault_counts_on_its_own_seams_and_the_cores_alone(name):
+    tree = code_of(fault := install.FAULTS[name])
+    assert undeclared(tree, [CORE, fault]) == set()
+    assert not {"getattr", "hasattr"} & names_in(tree), "a fallback hides a renamed attribute"

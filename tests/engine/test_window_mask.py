@@ -5,8 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from vllm_gaudi_logprobs.plugin.faults.model.window_size_ignored import TILE, in_masked_tiles
-from vllm_gaudi_logprobs.plugin.faults.worker.window_too_wide_across_chunks import narrow
+from vllm_gaudi_logprobs.plugin.faults.windows import TILE, in_masked_tiles, narrow
 from vllm_gaudi_logprobs.plugin.patching.hooks import wrap
 
 WINDOW, CONTEXT, TOKENS = 8, 10, 6

@@ -18,6 +18,7 @@ HAS_RUNNER = importlib.util.find_spec("vllm_gaudi") is not None
 ON_A_CARD = HAS_RUNNER and _bridge is not None and "standin" not in str(_bridge.origin)
 
 LAZY = {"PT_HPU_LAZY_MODE": "1"}
+UNFUSED = {"VLLM_PROMPT_USE_FUSEDSDPA": "0"}  # attention; cards default to the fused kernel
 WARM_UP = {"VLLM_SKIP_WARMUP": "0"}
 STOCK = {"VLLM_HPU_PROMPT_LOGPROBS_SCORER": "stock"}
 RECIPE_BLOCK_SIZE = 16  # the manual's recipe for a server that only scores
@@ -45,7 +46,7 @@ def environment(**changes):
     }
     if not ON_A_CARD:
         paths.append(str(ROOT / "tests" / "standin"))
-        variables |= {"VLLM_BUILD": "1.23.0.0", "VLLM_PROMPT_USE_FUSEDSDPA": "0"}
+        variables |= {"VLLM_BUILD": "1.23.0.0"}
     if not HAS_RUNNER:
         paths += [str(ROOT / "tests/engine/double"), str(ROOT / "tests/engine/double/installed")]
         if VLLM < (0, 35):  # vLLM chooses this wherever Triton has no driver, as on Gaudi

@@ -8,14 +8,18 @@ from dataclasses import dataclass, field
 import pytest
 import transformers
 
-from tests.runner.environment import ROOT, VLLM
+from tests.runner.environment import VLLM
 from tests.runner.harness import Engine
 from tests.runner.tiny import Tiny
 from tests.support.checks import BF16
-from vllm_gaudi_logprobs.plugin.patching.order import FAULTS
+from vllm_gaudi_logprobs.plugin.install import FAULTS
 
-_FOLDER = ROOT / "vllm_gaudi_logprobs/plugin/faults/model"
-MODEL_FAULTS = {name: it for name, it in FAULTS.items() if (_FOLDER / f"{name}.py").exists()}
+# Those in a model's own forward: they have a mend, or no patch at all.
+MODEL_FAULTS = {
+    name: it
+    for name, it in FAULTS.items()
+    if name == "router_bias_not_loaded" or all(patch.kind == "mend" for patch in it.patches)
+}
 
 
 @dataclass

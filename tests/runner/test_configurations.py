@@ -10,6 +10,7 @@ from tests.runner.harness import CONNECTOR, NGRAM, Engine
 from tests.support.arrays import ask_for
 from tests.support.models import Checkpoint, prompt_of
 from tests.support.renaming import assert_each_renaming_is_noticed
+from vllm_gaudi_logprobs.plugin.install import FEATURES
 from vllm_gaudi_logprobs.plugin.patching import plan
 from vllm_gaudi_logprobs.settings import Settings
 
@@ -198,7 +199,7 @@ def test_an_oversized_result_is_refused_offline(llama):
 
 
 def test_no_seam_has_drifted_and_renaming_any_member_is_noticed(tmp_path, monkeypatch):
-    assert [it.reasons for it in plan.decide(Settings()).values() if it.reasons] == []
+    assert [it.reasons for it in plan.decide(FEATURES, Settings()).values() if it.reasons] == []
     assert_each_renaming_is_noticed("vllm_gaudi", tmp_path, monkeypatch)
 
 

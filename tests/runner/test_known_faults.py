@@ -30,10 +30,9 @@ from tests.support.models import prompt_of
 from tests.support.recorder import Recorder
 from vllm_gaudi_logprobs import ScoringError, settings
 from vllm_gaudi_logprobs.cli import main
-from vllm_gaudi_logprobs.plugin.faults.model import fast_softmax_on_long_prompts as fast_softmax
-from vllm_gaudi_logprobs.plugin.faults.model import window_size_ignored
+from vllm_gaudi_logprobs.plugin.faults import fused_kernel, windows
+from vllm_gaudi_logprobs.plugin.install import FAULTS
 from vllm_gaudi_logprobs.plugin.patching.hooks import wrap
-from vllm_gaudi_logprobs.plugin.patching.order import FAULTS
 
 OFF, ACCEPT = settings.WORKAROUNDS_OFF, settings.ACCEPT_FAULTS
 PROMPT = prompt_of(700, vocab_size=900)
@@ -42,8 +41,8 @@ modelled = pytest.mark.skipif(ON_A_CARD, reason="it changes the stand-in")
 
 def _on_a_small_scale():
     """So that PROMPT has several tiles, and more keys than the fast softmax takes."""
-    window_size_ignored.TILE = 192
-    fast_softmax.FAST_KEYS = 512
+    windows.TILE = 192
+    fused_kernel.FAST_KEYS = 512
     if not ON_A_CARD:
         from habana_frameworks.torch.kernels import FusedSDPA
 
@@ -82,7 +81,7 @@ def assert_right(engine, name, prompt=PROMPT):
 def _accept(llm, fault):
     """What ACCEPT_FAULTS does in the engine core. It saves starting another engine."""
     llm.llm_engine.engine_core.engine_core.scheduler.score_keeper.workers._refusing_faults.pop(
-        fault
+        FAULTS[fault]
     )
 
 

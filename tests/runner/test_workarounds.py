@@ -13,7 +13,7 @@ from PIL import Image
 
 from tests.runner import checkpoints, probes
 from tests.runner.adapters import RANK, make_adapter
-from tests.runner.environment import LAZY, VLLM
+from tests.runner.environment import LAZY, UNFUSED, VLLM
 from tests.runner.events import (
     add,
     limit_chunks,
@@ -25,23 +25,22 @@ from tests.runner.events import (
     steps,
     until_decoding,
 )
-from tests.runner.families import FAMILIES, accepted, assert_refused, qwen3_processor
+from tests.runner.families import FAMILIES, MODEL_FAULTS, accepted, assert_refused, qwen3_processor
 from tests.runner.harness import NGRAM, Engine
 from tests.support.checks import BF16
 from tests.support.models import Checkpoint, prompt_of
 from vllm_gaudi_logprobs import settings
-from vllm_gaudi_logprobs.plugin.patching.order import WORKAROUNDS
+from vllm_gaudi_logprobs.plugin.install import WORKAROUNDS
 
 CASES = {}
 MERGED = {"VLLM_MERGED_PREFILL": "1"}
-FUSED_ATTENTION = {"VLLM_PROMPT_USE_FUSEDSDPA": "1"}
 SHORT = prompt_of(40)
 WRONG_SAMPLE = "a wrong token|sampled logprob is off"
 SAMPLED = {"max_tokens": 4, "logprobs": 0}
 ENDED_BY_0_28 = "reset_with_a_token|batched_prefill_stops_a_hybrid|cut_stops_a_hybrid_model$"
 BEGUN_BY_0_28 = "__short_chunks|__before_an_image"
 # Without one of these, scored requests are refused unless the fault is accepted.
-REFUSING = {name for name in WORKAROUNDS if re.match("window_|merged_|decode_padding", name)}
+REFUSING = {n for n in WORKAROUNDS if re.match("window_|merged_|decode_padding|stale_blocks", n)}
 
 
 def case(symptom, env=None, model=None, **options):
@@ -75,7 +74,7 @@ def batched_prefill_stops_lora_and_eagle(engine, folder):
     engine.assert_right(done["b"], 1)
 
 
-@case("not close", FUSED_ATTENTION, checkpoints.sliding_window)
+@case("not close", None, checkpoints.sliding_window)
 def window_too_wide_across_chunks(engine, folder):
     # The second prompt's chunks start inside a KV block.
     done = engine.play(add("a", prompt_of(600), 1), add("b", prompt_of(700, 1), 1))
@@ -84,7 +83,7 @@ def window_too_wide_across_chunks(engine, folder):
         engine.assert_right(done[name], 1)
 
 
-@case("size of tensor", None, checkpoints.sliding_window)
+@case("size of tensor", UNFUSED, checkpoints.sliding_window)
 def window_stops_unfused_attention(engine, folder):
     engine.score((prompt_of(600), 1), max_tokens=1)
 
@@ -105,24 +104,24 @@ HYBRID_WITH_IMAGES = replace(FAMILIES["Qwen3.5"], processor=qwen3_processor)
 BATCHED = {"VLLM_PROMPT_BS_BUCKET_MAX": "2"}
 
 
-@case("not close", FUSED_ATTENTION, **ALL_WINDOWS)
+@case("not close", None, **ALL_WINDOWS)
 def window_on_every_layer(engine, folder):
     assert_right_with_a_window(engine)
 
 
-@case("not close", BATCHED, **ALL_WINDOWS)
+@case("not close", BATCHED | UNFUSED, **ALL_WINDOWS)
 def window_on_every_layer__unfused(engine, folder):
     assert_right_with_a_window(engine)
 
 
-@case("not close", MERGED | FUSED_ATTENTION | LAZY, **ALL_WINDOWS)
+@case("not close", MERGED | LAZY, **ALL_WINDOWS)
 def window_on_every_layer__merged(engine, folder):
     assert_right_with_a_window(engine)
 
 
 @case(
     "decodes changed the scores",
-    FUSED_ATTENTION,
+    None,
     FAMILIES["Qwen3-Next"].build,
     enable_prefix_caching=False,
     num_gpu_blocks_override=12,
@@ -167,7 +166,7 @@ def _limit_the_encoder(llm, done):
     scheduler_of(llm).max_num_encoder_input_tokens = 200  # room for one image in a step
 
 
-@case("context_lens", FUSED_ATTENTION, HYBRID_WITH_IMAGES.build, **HYBRID, **ONE_IMAGE)
+@case("context_lens", None, HYBRID_WITH_IMAGES.build, **HYBRID, **ONE_IMAGE)
 def cut_stops_a_hybrid_model__before_an_image(engine, folder):
     cut = engine.play(_limit_the_encoder, _add_images)
     assert cut.schedule[0]["image1"] == (0, 128)
@@ -208,7 +207,7 @@ def _fill_kv_cache_with_nan(llm, blocks):
         layer[0].data.unflatten(0, (-1, 128))[blocks] = float("nan")
 
 
-@case("NaN", FUSED_ATTENTION)
+@case("NaN", None)
 def nan_in_masked_slots__rest_of_a_block(engine, folder):
     engine.run(_fill_kv_cache_with_nan, slice(-1))
     done = engine.play(limit_chunks(140), add("a", prompt_of(150), 1, max_tokens=1))
@@ -216,7 +215,7 @@ def nan_in_masked_slots__rest_of_a_block(engine, folder):
     engine.assert_right(done["a"], 1)
 
 
-@case("NaN", FUSED_ATTENTION)
+@case("NaN", None)
 def nan_in_masked_slots__spare_block(engine, folder):
     engine.run(_fill_kv_cache_with_nan, -1)
     done = engine.play(limit_chunks(128), add("a", prompt_of(1000), 1, max_tokens=1))
@@ -228,14 +227,14 @@ def assert_prompts_are_apart(engine):
     assert len(done.schedule[0]) == 3
 
 
-@case("not close", MERGED | FUSED_ATTENTION, checkpoints.sliding_window)
+@case("not close", MERGED, checkpoints.sliding_window)
 def merged_prompts_see_each_other__window(engine, folder):
     assert_prompts_are_apart(engine)
 
 
 @case(
     "not close",
-    MERGED | FUSED_ATTENTION,
+    MERGED,
     FAMILIES["Llama 4 without experts"].build,
     language_model_only=True,
 )
@@ -497,7 +496,7 @@ def test_case(name, is_on, llama, tmp_path):
 
 def test_a_workaround_that_is_off_refuses_the_scored_prompts_that_need_it(tmp_path):
     fault = "window_too_wide_across_chunks"
-    env = FUSED_ATTENTION | {settings.WORKAROUNDS_OFF: fault}
+    env = {settings.WORKAROUNDS_OFF: fault}
     with Engine(checkpoints.sliding_window(tmp_path), env) as engine:
         assert_refused(engine.play(add("a", prompt_of(129), 1))["a"], fault)
         engine.score((prompt_of(128), 1), (prompt_of(600), None), max_tokens=1)
@@ -505,10 +504,11 @@ def test_a_workaround_that_is_off_refuses_the_scored_prompts_that_need_it(tmp_pa
 
 def test_every_workaround_in_a_worker_or_the_scheduler_has_a_case():
     """Those in the API server are switched off in the tests of the server and of the options."""
+    elsewhere = {*MODEL_FAULTS, "grammar_stops_speculation"}
     wanted = {
         name
         for name, it in WORKAROUNDS.items()
-        if re.search(r"\.(worker|scheduler)\.", it.patches[0].hook.__module__)
+        if name not in elsewhere and not it.patches[0].hook.__module__.endswith(".http")
     }
     assert wanted <= {name.partition("__")[0] for name in CASES}
 
@@ -516,7 +516,7 @@ def test_every_workaround_in_a_worker_or_the_scheduler_has_a_case():
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_workarounds_keep_the_device_rules(ranks, tmp_path):
     """With one rank: async scheduling and its upload. With two: sync, and the empty all-gather."""
-    model, env = checkpoints.sliding_window(tmp_path), LAZY | MERGED | FUSED_ATTENTION
+    model, env = checkpoints.sliding_window(tmp_path), LAZY | MERGED
     options = {"tensor_parallel_size": ranks, "async_scheduling": ranks == 1}
     events = [
         add("ends", SHORT, None, max_tokens=2),
@@ -535,7 +535,5 @@ def test_the_workarounds_keep_the_device_rules(ranks, tmp_path):
 
 
 def test_the_window_workarounds_compile(tmp_path):
-    with Engine(
-        checkpoints.sliding_window(tmp_path), FUSED_ATTENTION, enforce_eager=False
-    ) as engine:
+    with Engine(checkpoints.sliding_window(tmp_path), enforce_eager=False) as engine:
         engine.score((prompt_of(400), 1), max_tokens=1)

@@ -45,7 +45,7 @@ class Recorder(TorchFunctionMode):
         "vllm.v1.engine.logprobs",
         "tests.support.groups",
         "tests.runner.probes",
-        "vllm_gaudi_logprobs.plugin.scheduler",
+        "vllm_gaudi_logprobs.plugin.core.delivery",
     )
 
     def __init__(self):

@@ -5,12 +5,13 @@ import functools
 import importlib.util
 import re
 
-from vllm_gaudi_logprobs.plugin.patching import drift, order
+from vllm_gaudi_logprobs.plugin import install
+from vllm_gaudi_logprobs.plugin.patching import drift
 
 
 def assert_each_renaming_is_noticed(package, folder, monkeypatch):
     copy = folder / "copy.py"
-    seams = {seam for it in order.ALL for table in it.all_seams() for seam in table.items()}
+    seams = {seam for it in install.FEATURES for table in it.all_seams() for seam in table.items()}
     for place, declared in sorted(seam for seam in seams if seam[0].startswith(package)):
         assert list(drift.check({place: declared})) == []
         module, _, owner = place.partition(":")

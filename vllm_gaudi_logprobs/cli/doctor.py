@@ -10,11 +10,12 @@ from dataclasses import astuple
 from typing import Any
 
 from .. import __version__, settings
-from ..plugin.arrays import feature as arrays
+from ..plugin.arrays.feature import ARRAYS
 from ..plugin.core.feature import CORE
+from ..plugin.install import FEATURES, WORKAROUNDS
 from ..plugin.patching import plan
-from ..plugin.patching.order import ALL, WORKAROUNDS
 from ..plugin.patching.plan import State
+from ..plugin.wire import array_route
 from .errors import print_if_possible
 
 _DISTRIBUTIONS = ("vllm", "vllm-gaudi", "torch", "habana-torch-plugin")
@@ -55,7 +56,7 @@ def _examine(report: dict[str, Any]) -> None:
     try:
         values = settings.parse(os.environ)
         report["settings"] = dict(zip(settings.NAMES, astuple(values), strict=True))
-        plan.check_names(values)
+        plan.check_names(FEATURES, values)
         if values.scorer == "stock":
             problems.append(f"{settings.SCORER} is stock. Unset it.")
     except settings.SettingsError as error:
@@ -64,15 +65,15 @@ def _examine(report: dict[str, Any]) -> None:
     missing = [name for module, name in _MODULES.items() if not importlib.util.find_spec(module)]
     problems += [f"{name} is not installed in this Python. Follow {_GUIDE}." for name in missing]
     _examine_entry_points(report)
-    verdicts = {} if missing else plan.decide(values)
+    verdicts = {} if missing else plan.decide(FEATURES, values)
     report["drift"] = verdicts[CORE].reasons if verdicts else []
     if problems or report["drift"]:
         verdicts = {}  # nothing is patched
     for feature, verdict in verdicts.items():
         if verdict.state is State.DRIFTED:
             report["warnings"].append(verdict.describe_drift(feature))
-    states = {it: verdicts[it].state.value if verdicts else "the plugin is off" for it in ALL}
-    in_use = [it for it in ALL if states[it] == State.ON.value]
+    states = {it: verdicts[it].state.value if verdicts else "the plugin is off" for it in FEATURES}
+    in_use = [it for it in FEATURES if states[it] == State.ON.value]
     for name, it in WORKAROUNDS.items():
         facts = {"symptom": it.without, "releases": it.releases, "upstream": it.upstream}
         report["workarounds"].append(
@@ -83,9 +84,9 @@ def _examine(report: dict[str, Any]) -> None:
         for it in in_use
         for patch in it.patches
     ]
-    if arrays.uses_rust_front_end():
+    if array_route.uses_rust_front_end():
         report["warnings"].append(_RUST)
-    if report["array_route"] and (arrays.ARRAYS not in in_use or arrays.uses_rust_front_end()):
+    if report["array_route"] and (ARRAYS not in in_use or array_route.uses_rust_front_end()):
         report["array_route"]["on"] = False
 
 
@@ -133,7 +134,7 @@ def _examine_entry_points(report: dict[str, Any]) -> None:
             )
         allowed += [point.name for point in points if point.name in chosen]
     route = names("vllm_gaudi_logprobs", "endpoint")
-    if route and arrays.can_be_loaded():
+    if route and array_route.can_be_loaded():
         value = ",".join(dict.fromkeys(allowed + route))
         report["array_route"] = {"on": route[0] in allowed, "VLLM_PLUGINS": value}
 
@@ -172,12 +173,12 @@ def _lines(report: dict[str, Any], is_verbose: bool) -> Iterator[str]:
 
 def _route_lines(report: dict[str, Any]) -> Iterator[str]:
     route = report["array_route"]
-    is_named = arrays.ENTRY_POINT in os.environ.get("VLLM_PLUGINS", "").split(",")
+    is_named = array_route.ENTRY_POINT in os.environ.get("VLLM_PLUGINS", "").split(",")
     if route is None:
         yield "\nPOST /v1/prompt_logprobs is off. It needs vLLM 0.26 or later, and the plugin."
     elif route["on"]:
         yield "\nVLLM_PLUGINS turns POST /v1/prompt_logprobs on."
-    elif is_named or arrays.uses_rust_front_end():
+    elif is_named or array_route.uses_rust_front_end():
         yield "\nPOST /v1/prompt_logprobs is off for the reasons above."
     else:
         yield "\nPOST /v1/prompt_logprobs is off. To turn it on and keep every other plugin:"

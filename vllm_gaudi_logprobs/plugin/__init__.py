@@ -1,5 +1,5 @@
 """The only code that imports vLLM or vllm-gaudi, which this package calls "upstream".
 
-`features/` and `faults/` declare every patch, and `patching/order.py` lists them. What the patches
-call lives with the process that it runs in: `worker/`, `scheduler/` or `server/`.
+A folder is a feature, and its `feature.py` declares what it patches. `install.py` lists them all.
+`doctor` reads the declarations in any environment, so they import none of torch, numpy and vLLM.
 """

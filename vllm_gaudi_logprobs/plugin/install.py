@@ -1,4 +1,8 @@
-"""Applies the patches of each feature that is on, in the order of the list."""
+"""The one list of everything that patches upstream, and the code that applies it.
+
+Where two patches have the same target, the later one wraps the earlier one. A feature comes after
+those that it needs. `vllm-gaudi-logprobs doctor --verbose` shows the result, target by target.
+"""
 
 import functools
 import os
@@ -7,13 +11,54 @@ from types import ModuleType
 
 from .. import __version__, settings
 from ..log import logger
+from .arrays.feature import ARRAYS
 from .core.feature import CORE
+from .faults import (
+    batching,
+    experts,
+    flat_input,
+    fused_kernel,
+    http,
+    hybrid,
+    images,
+    nan,
+    preemption,
+    prefix_cache,
+    quantization,
+    refused,
+    rope,
+    sampling,
+    speculation,
+    windows,
+)
+from .http.feature import GAUGES, HTTP
+from .http.streams import STREAMS
+from .json_answer.feature import JSON_ANSWER
 from .patching import plan, seams
+from .patching.fault import Fault
 from .patching.finder import after_import
 from .patching.hooks import Call, wrap
-from .patching.order import ALL, WORKAROUNDS
 from .patching.plan import State
 from .patching.seams import Scheduler
+from .reuse.feature import REUSE
+
+
+def _faults_in(*subjects: ModuleType) -> list[Fault]:
+    return [it for subject in subjects for it in vars(subject).values() if isinstance(it, Fault)]
+
+
+FEATURES = (
+    CORE,
+    REUSE,
+    *_faults_in(sampling, speculation, preemption, prefix_cache, batching, hybrid, nan, http),
+    *_faults_in(fused_kernel, windows, experts, flat_input, rope, images, quantization, refused),
+    HTTP,
+    GAUGES,
+    ARRAYS,
+    JSON_ANSWER,
+    STREAMS,
+)
+FAULTS, WORKAROUNDS = plan.faults_among(FEATURES), plan.workarounds_among(FEATURES)
 
 # Subclasses override the methods of a scheduler and of these parts of it. So their patches go on
 # each instance, once the scheduler is built.
@@ -38,15 +83,15 @@ def install() -> None:
     if settings.load().scorer == "stock":
         logger.info("vllm-gaudi-logprobs: off, since %s=stock.", settings.SCORER)
         return
-    plan.check_names(settings.load())
-    verdicts = plan.decide(settings.load())
+    plan.check_names(FEATURES, settings.load())
+    verdicts = plan.decide(FEATURES, settings.load())
     if reasons := verdicts[CORE].reasons:
         message = "vllm-gaudi-logprobs: off, and %s: %s. This is version %s. %s"
         logger.error(message, CORE.without, "; ".join(reasons), __version__, plan.REMEDY)
         return
     plan.applied.update(verdicts)
     _announce()
-    places = {patch.place for feature in filter(plan.is_on, ALL) for patch in feature.patches}
+    places = {patch.place for feature in filter(plan.is_on, FEATURES) for patch in feature.patches}
     after_import({place.partition(":")[0] for place in places}, _patch_module)
 
 
@@ -64,7 +109,7 @@ def _announce() -> None:
 
 
 def _patch_module(module: ModuleType) -> None:
-    for patch in (patch for feature in filter(plan.is_on, ALL) for patch in feature.patches):
+    for patch in (patch for feature in filter(plan.is_on, FEATURES) for patch in feature.patches):
         name, _, class_name = patch.place.partition(":")
         if name == module.__name__ and patch.place not in SCHEDULER_PARTS:
             owner = getattr(module, class_name) if class_name else module
@@ -78,7 +123,7 @@ def _patch_module(module: ModuleType) -> None:
 
 def _patch_scheduler(call: Call, scheduler: Scheduler) -> None:
     call()
-    for feature in filter(plan.is_on, ALL):
+    for feature in filter(plan.is_on, FEATURES):
         state = feature.for_scheduler(scheduler)
         for patch in feature.patches if state is not None else ():
             find_part = SCHEDULER_PARTS.get(patch.place)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from .failure import Failure
 from .params import ScoringParams
@@ -19,12 +20,17 @@ class ChunkResult:
 
 class Accumulator:
     def __init__(self, prompt: Sequence[int], scoring: ScoringParams, max_megabytes: float) -> None:
-        self._positions = scoring.positions(len(prompt))
-        self._rows: Rows | None = None
+        self.prompt, self.scoring = prompt, scoring
+        self._positions, self._max_megabytes = scoring.positions(len(prompt)), max_megabytes
         self._failure = Failure.MISSING
-        if scoring.megabytes(len(prompt)) <= max_megabytes:
+
+    @cached_property
+    def _rows(self) -> Rows | None:
+        """The buffer is made on first use, so that a long queue of requests holds none."""
+        if self.scoring.megabytes(len(self.prompt)) <= self._max_megabytes:
             with suppress(MemoryError):
-                self._rows = Rows.allocate(len(self._positions), scoring)
+                return Rows.allocate(len(self._positions), self.scoring)
+        return None
 
     def write(self, positions: range, result: ChunkResult) -> None:
         """A recompute writes over its rows. `positions` may begin before the first one asked."""

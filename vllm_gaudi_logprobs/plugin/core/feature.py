@@ -24,10 +24,8 @@ from ..patching.seams import (
     SCHEDULER,
     WORKER_MODULE,
     Request,
-    Runner,
     Scheduler,
     Seams,
-    Step,
 )
 
 if TYPE_CHECKING:
@@ -36,9 +34,12 @@ if TYPE_CHECKING:
 _LLM_ENGINE = "vllm.v1.engine.llm_engine:LLMEngine"
 _SEAMS: Seams = {
     # In every process.
-    "vllm.config.vllm:VllmConfig": "model_config speculative_config",
-    MODEL_CONFIG: """dtype enforce_eager hf_config logprobs_mode max_logprobs get_hidden_size()
-        get_vocab_size() get_sliding_window()""",
+    "vllm.config.vllm:VllmConfig": """cache_config compilation_config model_config
+        speculative_config""",
+    "vllm.config.cache:CacheConfig": "cache_dtype",
+    "vllm.config.compilation:CompilationConfig": "static_forward_context",
+    MODEL_CONFIG: """dtype enforce_eager hf_config hf_text_config logprobs_mode max_logprobs
+        quantization get_hidden_size() get_vocab_size() get_sliding_window()""",
     SAMPLING_PARAMS: "allowed_token_ids extra_args n prompt_logprobs",
     "vllm.envs": "VLLM_PLUGINS",
     # In a worker.
@@ -46,7 +47,7 @@ _SEAMS: Seams = {
     "vllm_gaudi.extension.runtime": "get_config",
     RUNNER: """device enable_bucketing input_batch is_driver_worker is_pooling_model lora_config
         model_config parallel_config requests skip_warmup use_merged_prefill vllm_config
-        get_model() warmup_model()
+        get_model() load_model() warmup_model()
         _update_states(scheduler_output) _prepare_inputs(scheduler_output)
         _get_prompt_logprobs_dict() _execute_model_generic(token_ids, position_ids, attn_metadata,
         logits_indices, kv_caches, lora_logits_mask)""",
@@ -115,15 +116,6 @@ def subclass_the_runner(module: Any) -> type:
     return subclass(module.HPUModelRunner)
 
 
-@CORE.around(RUNNER, "load_model")
-def search_the_model(call: Call, runner: Runner) -> None:
-    """Finds the model's known faults, and mends those that it can."""
-    from .worker import model_faults
-
-    call()
-    runner.unmended_faults = model_faults.mend(runner)
-
-
 @CORE.around(ENGINE, "add_request")
 def ask_the_workers(call: Call, core: Any, request: Request) -> Any:
     """Learns the model's unmended faults before the first scored request is scheduled."""
@@ -132,37 +124,11 @@ def ask_the_workers(call: Call, core: Any, request: Request) -> Any:
     return call()
 
 
-@CORE.around(SCHEDULER, "add_request")
-def add(call: Call, keeper: ScoreKeeper, request: Request) -> None:
-    """Notes what a request asks, or refuses it if a known fault reaches it."""
-    keeper.on_add(request)
-    call()
-    keeper.refuse_if_reached(request)
-
-
-@CORE.around(KV_CONNECTOR, "get_num_new_matched_tokens")
-def decline_a_hit(call: Call, keeper: ScoreKeeper, request: Request) -> Any:
-    """Has a scored prompt computed here, since a connector has no scores."""
-    matched, is_async = call()  # even if we discard its hit, since it records each lookup
-    return (0, False) if matched and keeper.must_compute(request) else (matched, is_async)
-
-
-@CORE.around(SCHEDULER, "schedule")
-def note_the_step(call: Call, keeper: ScoreKeeper) -> Step:
-    """Notes which chunks of scored prompts a step has."""
-    keeper.on_step(step := call())
-    return step
-
-
-@CORE.around(SCHEDULER, "update_from_output")
-def deliver(
-    call: Call, keeper: ScoreKeeper, scheduler_output: Step, model_runner_output: Any
-) -> Any:
-    """Gathers a step's rows, and sends each result or failure with its request's first token."""
-    scored = keeper.gather(scheduler_output, model_runner_output)
-    batches = call()  # frees the KV blocks of the requests that end
-    keeper.deliver(scored, batches)
-    return batches
+_KEEPER = f"{__package__}.keeper:ScoreKeeper"
+CORE.delegate(SCHEDULER, "add_request", f"{_KEEPER}.add_request")
+CORE.delegate(KV_CONNECTOR, "get_num_new_matched_tokens", f"{_KEEPER}.get_num_new_matched_tokens")
+CORE.delegate(SCHEDULER, "schedule", f"{_KEEPER}.schedule")
+CORE.delegate(SCHEDULER, "update_from_output", f"{_KEEPER}.update_from_output")
 
 
 @CORE.around(INPUTS, "process_inputs")

@@ -1,26 +1,30 @@
 """The one owner of the scheduler's side: pending scores, steps in flight, and reuse.
 
 The runner cannot do this: it has no error channel, does not see reused rows, and cannot know when
-the scheduler will discard a token.
+the scheduler will discard a token. A method that takes `call` is a hook on upstream's method of the
+same name.
 """
 
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.request import RequestStatus
 
-from ...scoring.accumulator import ChunkResult
+from ... import settings
+from ...scoring.accumulator import Accumulator, ChunkResult
 from ...scoring.failure import Failure
 from ...scoring.layout import Chunk
 from ...scoring.params import ScoringParams
 from ..patching import compat
+from ..patching.hooks import Call
 from ..patching.seams import Request, Scheduler, Step
 from ..reuse import eligibility
-from ..reuse.pending import PendingScores
-from ..reuse.salts import new_space, rehash
+from ..reuse.salts import new_salt, rehash
 from ..reuse.sharing import Reuse
 from ..wire.extra_args import is_prefilled_elsewhere, scoring_params_of
 from ..wire.reuse_state import ReuseState
+from ..wire.status import EngineStatus
 from . import delivery
 from .workers import Workers
 
@@ -35,7 +39,7 @@ class ScoreKeeper:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         # An entry ends at delivery, or with its request, however that ends.
-        self.pending: WeakKeyDictionary[Request, PendingScores] = WeakKeyDictionary()
+        self.pending: WeakKeyDictionary[Request, Accumulator] = WeakKeyDictionary()
         self._in_flight: dict[int, dict[str, _Scheduled]] = {}  # by the step's id
         self._refused: list[tuple[int, Any]] = []  # a client's index, and the output for it
         self.workers = Workers()
@@ -46,67 +50,99 @@ class ScoreKeeper:
         vocab_size = self._scheduler.vllm_config.model_config.get_vocab_size()
         return scoring_params_of(request.sampling_params, vocab_size)
 
-    def on_add(self, request: Request) -> None:
+    def status(self, executor: Any) -> EngineStatus:
+        self.workers.ask_once(executor)
+        model = self.workers.status
+        return EngineStatus(
+            scorer=model["scorer"] if model else None,
+            cache_bytes=self.reuse.cache.nbytes if self.reuse else 0,
+            reuse=self.reuse_state.label,
+            known_faults=self.workers.accepted_faults,
+            attention_checks=model["attention_checks"] if model else {},
+            quantization=model["quantization"] if model else [],
+        )
+
+    def add_request(self, call: Call, request: Request) -> Any:
+        """Starts a scored request's accumulator, or ends the request if it cannot be scored."""
         if scoring := self.scoring_params_of(request):
-            self.pending[request] = PendingScores(request.prompt_token_ids or [], scoring)
+            prompt, limit = request.prompt_token_ids or [], settings.load().max_host_mb
+            self.pending[request] = Accumulator(prompt, scoring, limit)
             compat.allow_cache_hit(request, False)  # a hit would leave rows uncomputed
             may_be_hybrid = self.reuse_state in (ReuseState.MODEL, ReuseState.DRIFT)
             if may_be_hybrid and self._scheduler.connector is not None:
                 # Behind a connector, vLLM gives a hybrid model its hit whatever the request allows.
-                rehash(request, new_space())
+                rehash(request, new_salt())
         if self.reuse:
             self.reuse.on_add(request, self.pending.get(request))
+        result = call()
+        if scoring and (cause := self._why_unscorable(request)):
+            output = EngineCoreOutput(request.request_id, [])
+            delivery.fail(self._scheduler, request, self.pending.pop(request), output, cause)
+            self._refused.append((request.client_index, output))  # the next step sends it
+        return result
 
-    def refuse_if_reached(self, request: Request) -> None:
-        """Ends the request before it runs. The next step, which may be empty, tells its client."""
-        if request in self.pending and (why := self.workers.refusal_of(request)):
-            output = delivery.refuse(self._scheduler, request, self.pending.pop(request), why)
-            self._refused.append((request.client_index, output))
+    def get_num_new_matched_tokens(self, call: Call, request: Request) -> Any:
+        """Has a scored prompt computed here, since a connector has no scores."""
+        matched, is_async = call()  # even if we discard its hit, since it records each lookup
+        must_compute = request in self.pending and not is_prefilled_elsewhere(request)
+        return (0, False) if matched and must_compute else (matched, is_async)
 
-    def must_compute(self, request: Request) -> bool:
-        return request in self.pending and not is_prefilled_elsewhere(request)
-
-    def on_step(self, step: Step) -> None:
+    def schedule(self, call: Call) -> Step:
+        """Notes which chunks of scored prompts a step has."""
+        step = call()
         scored = self._in_flight[id(step)] = {}
-        for req_id, length in step.num_scheduled_tokens.items():
-            if pending := self.pending.get(request := self._scheduler.requests[req_id]):
+        for req_id, length in step.num_scheduled_tokens.items() if self.pending else ():
+            if accumulator := self.pending.get(request := self._scheduler.requests[req_id]):
                 start = request.num_computed_tokens - length  # the step is already counted
-                chunk = Chunk(req_id, pending.prompt, pending.scoring, start, length)
+                chunk = Chunk(req_id, accumulator.prompt, accumulator.scoring, start, length)
                 scored[req_id] = _Scheduled(request, chunk, request.num_preemptions)
+        return step
 
-    def gather(self, step: Step, runner_output: Any) -> dict[str, Request]:
-        """Takes the rows out of a step's output. Returns the step's scored requests."""
-        scored = self._in_flight.pop(id(step), {})
-        if pieces := runner_output.prompt_logprobs_dict:
-            runner_output.prompt_logprobs_dict = {}
+    def update_from_output(
+        self, call: Call, scheduler_output: Step, model_runner_output: Any
+    ) -> Any:
+        """Gathers a step's rows, and sends each result with its request's first token."""
+        scored = self._in_flight.pop(id(scheduler_output), {})
+        if results := model_runner_output.prompt_logprobs_dict:
+            model_runner_output.prompt_logprobs_dict = {}
         for req_id, scheduled in scored.items():
-            self._gather_piece(scheduled, pieces.get(req_id))
-        return {req_id: scheduled.request for req_id, scheduled in scored.items()}
-
-    def deliver(self, scored: dict[str, Request], batches: dict[int, Any]) -> None:
-        """`batches` has the step's outputs for each client."""
+            self._gather(scheduled, (results or {}).get(req_id))
+        batches = call()  # the outputs for each client; this frees the KV blocks of those that end
         for batch in batches.values() if scored else ():
-            for sent in batch.outputs:
-                request = scored.get(sent.request_id) if sent.new_token_ids else None
-                if request and (pending := self.pending.pop(request, None)):
-                    delivery.deliver(self._scheduler, request, pending, sent)
+            for output in batch.outputs:
+                if output.new_token_ids and output.request_id in scored:
+                    self._deliver(scored[output.request_id].request, output)
         while self._refused:
             delivery.send(batches, *self._refused.pop(0))
+        return batches
 
-    def _gather_piece(self, scheduled: _Scheduled, piece: object) -> None:
+    def _why_unscorable(self, request: Request) -> Failure | str | None:
+        """A worker that has sent no status would score with stock's path, or unsearched."""
+        return self.workers.refusal_of(request) if self.workers.status else Failure.NO_RESULT
+
+    def _gather(self, scheduled: _Scheduled, chunk_result: object) -> None:
         """At the prompt's end, its rows decide what becomes of its KV blocks."""
         request, chunk, preemptions = scheduled
-        if (pending := self.pending.get(request)) is None:  # delivered since it was scheduled
+        if (accumulator := self.pending.get(request)) is None:  # delivered since it was scheduled
             return
-        piece = piece if isinstance(piece, ChunkResult) else ChunkResult(failure=Failure.NO_RESULT)
-        pending.accumulator.write(chunk.positions, piece)
+        if not isinstance(chunk_result, ChunkResult):
+            chunk_result = ChunkResult(failure=Failure.NO_RESULT)
+        accumulator.write(chunk.positions, chunk_result)
         has_blocks = request.status == RequestStatus.RUNNING
-        is_last = chunk.start + chunk.length >= len(pending.prompt)
+        is_last = chunk.start + chunk.length >= len(accumulator.prompt)
         if not (is_last and has_blocks and request.num_preemptions == preemptions):
             return
-        result, manager = pending.accumulator.read(), self._scheduler.kv_cache_manager
+        result, manager = accumulator.read(), self._scheduler.kv_cache_manager
         if isinstance(result, Failure):  # one of its blocks may be the cause
             for block_ids in manager.get_block_ids(request.request_id):
                 manager.evict_blocks(set(block_ids))
         if self.reuse:
             self.reuse.on_result(request, result)
+
+    def _deliver(self, request: Request, output: Any) -> None:
+        if (accumulator := self.pending.pop(request, None)) is None:
+            return
+        if cause := self._why_unscorable(request):  # some faults reach only a preempted request
+            delivery.fail(self._scheduler, request, accumulator, output, cause)
+        else:
+            delivery.deliver(self._scheduler, request, accumulator, output)

@@ -1,17 +1,21 @@
 """What the engine core has learned from its workers."""
 
+from contextlib import suppress
 from typing import Any
 
 from ... import settings
-from ..patching.order import FAULTS
+from ..patching import plan
+from ..patching.fault import EVERY_REQUEST, Fault
 from ..patching.seams import Request
+from ..wire.status import ModelStatus
 
 
 class Workers:
     def __init__(self) -> None:
-        self.scorer: str | None = None  # None too if a worker lacks the plugin
+        # The last rank's, which has the model's head. It is None until every worker has sent one.
+        self.status: ModelStatus | None = None
         self.accepted_faults: dict[str, str] = {}  # each one's effect, by its name
-        self._refusing_faults: dict[str, Any] = {}  # what each one's `in_model` found
+        self._refusing_faults: dict[Fault, Any] = {}  # what the search for each one found
         self._is_asked = False
 
     def ask_once(self, executor: Any) -> None:
@@ -19,24 +23,25 @@ class Workers:
             return
         # The engine's own `collective_rpc` would count as a change of weights. A lambda is sent
         # by value, so a worker without the plugin can run it too.
-        answers = executor.collective_rpc(
-            lambda worker: (
-                getattr(
-                    getattr(worker.model_runner, "scoring_pipeline", None), "scorer_name", None
-                ),
-                getattr(worker.model_runner, "unmended_faults", {}),
-            )
+        statuses: list[ModelStatus | None] = executor.collective_rpc(
+            lambda worker: getattr(getattr(worker, "model_runner", None), "model_status", None)
         )
-        self._is_asked, scorers = True, [scorer for scorer, _ in answers]
-        self.scorer = scorers[0] if all(scorers) else None
-        for name, found in (item for _, faults in answers for item in faults.items()):
-            if settings.lists(settings.load().accept_faults, name):
-                self.accepted_faults[name] = FAULTS[name].without
-            else:
-                self._refusing_faults[name] = found
+        self._is_asked, self.status = True, statuses[-1] if all(statuses) else None
+        faults = plan.faults_among(plan.applied)
+        for status in filter(None, statuses):
+            for name, found in status["unmended_faults"].items():
+                if settings.lists(settings.load().accept_faults, name):
+                    self.accepted_faults[name] = faults[name].without
+                else:
+                    self._refusing_faults[faults[name]] = found
 
     def refusal_of(self, request: Request) -> str | None:
         """Names each unmended fault that reaches this scored request, if any does."""
-        found = self._refusing_faults
-        faults = [FAULTS[name] for name in found if FAULTS[name].reaches(request, found[name])]
-        return " ".join(fault.explain() for fault in faults) or None
+        found = self._refusing_faults.items()
+        return " ".join(it.explain() for it, data in found if _reaches(it, request, data)) or None
+
+
+def _reaches(fault: Fault, request: Request, found: Any) -> bool:
+    with suppress(Exception):  # a fault that has drifted may read what a request no longer has
+        return found == EVERY_REQUEST or fault.reaches(request, found)
+    return True

@@ -61,15 +61,4 @@ def refresh_at_each_scrape(call: Call, engine: Any) -> None:
 @GAUGES.assign(ENGINE, STATUS_METHOD)
 def add_the_status(core_class: type) -> Any:
     """Answers the API server's question for the gauges that only an engine knows."""
-
-    def status(core: Any) -> dict[str, Any]:
-        keeper = core.scheduler.score_keeper  # a model swap brings a new one
-        keeper.workers.ask_once(core.model_executor)
-        return {
-            "scorer": keeper.workers.scorer,
-            "cache_bytes": keeper.reuse.cache.nbytes if keeper.reuse else 0,
-            "reuse": keeper.reuse_state.label,
-            "known_faults": keeper.workers.accepted_faults,
-        }
-
-    return status
+    return lambda core: core.scheduler.score_keeper.status(core.model_executor)

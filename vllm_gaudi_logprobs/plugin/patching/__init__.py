@@ -1,1 +1,1 @@
-"""How the plugin attaches to upstream: patches, their order, and the check that they fit."""
+"""The mechanism alone: features, faults, hooks, and the check that upstream still fits them."""

@@ -10,7 +10,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .seams import Seams
 
@@ -55,6 +55,19 @@ def check(seams: Seams) -> Iterator[str]:
 
 def defines(place: str, name: str) -> bool:
     return not any(check({place: name}))
+
+
+def function_in(module: str, path: str) -> ast.FunctionDef:
+    """The definition of one of our own functions or methods."""
+    node: Any = _own_tree(module)
+    for name in path.split("."):
+        node = dict(_definitions(node))[name]
+    return cast(ast.FunctionDef, node)
+
+
+@functools.cache
+def _own_tree(module: str) -> ast.Module:
+    return ast.parse(source_of(module).read_bytes())
 
 
 def _package_of(module: str) -> str:

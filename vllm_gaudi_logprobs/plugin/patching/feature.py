@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+from .hooks import imported_late
 from .seams import Scheduler, Seams
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
@@ -59,14 +60,13 @@ class Feature:
         """Wraps the method, as `hooks.wrap` describes."""
         return self._declare("around", place, method)
 
+    def delegate(self, place: str, method: str, hook: str) -> None:
+        """Like `around`, for a hook in a module that is too heavy for `doctor` to import."""
+        self.around(place, method)(imported_late(hook))
+
     def assign(self, place: str, attribute: str) -> Callable[[Hook], Hook]:
         """Sets the attribute to what the hook returns. The hook gets the attribute's owner."""
         return self._declare("assign", place, attribute)
-
-    def mend(self, place: str, attribute: str) -> Callable[[Hook], Hook]:
-        """For a fault in a model. The hook gets the `LoadedModel`, and changes that attribute of
-        its layers alone. It returns False if it cannot mend this model."""
-        return self._declare("mend", place, attribute)
 
     def _declare(self, kind: Kind, place: str, attribute: str) -> Callable[[Hook], Hook]:
         def declare(hook: Hook) -> Hook:

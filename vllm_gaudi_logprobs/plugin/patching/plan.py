@@ -1,12 +1,13 @@
 """Decides which features apply to the installed upstream, and why the others do not."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 
 from ... import settings
 from . import drift
+from .fault import Fault
 from .feature import Feature
-from .order import ALL, FAULTS, WORKAROUNDS
 
 REMEDY = (
     "Upgrade vllm-gaudi-logprobs, or use a vllm-gaudi release that it lists, or set "
@@ -37,10 +38,23 @@ def is_on(feature: Feature) -> bool:
     return feature in applied and applied[feature].state is State.ON
 
 
-def check_names(values: settings.Settings) -> None:
+def faults_among(features: Iterable[Feature]) -> dict[str, Fault]:
+    return {feature.name: feature for feature in features if isinstance(feature, Fault)}
+
+
+def workarounds_among(features: Iterable[Feature]) -> dict[str, Fault]:
+    return {name: fault for name, fault in faults_among(features).items() if fault.patches}
+
+
+def check_names(features: Collection[Feature], values: settings.Settings) -> None:
     for setting, text, kind, known in (
-        (settings.WORKAROUNDS_OFF, values.workarounds_off, "workaround", WORKAROUNDS),
-        (settings.ACCEPT_FAULTS, values.accept_faults, "fault", FAULTS),
+        (
+            settings.WORKAROUNDS_OFF,
+            values.workarounds_off,
+            "workaround",
+            workarounds_among(features),
+        ),
+        (settings.ACCEPT_FAULTS, values.accept_faults, "fault", faults_among(features)),
     ):
         if unknown := set(text.split(",")) - {"", "all", *known}:
             raise settings.SettingsError(
@@ -49,12 +63,13 @@ def check_names(values: settings.Settings) -> None:
             )
 
 
-def decide(values: settings.Settings) -> dict[Feature, Verdict]:
+def decide(features: Collection[Feature], values: settings.Settings) -> dict[Feature, Verdict]:
     """A feature that needs another is switched off, or drifts, along with it."""
     verdicts: dict[Feature, Verdict] = {}
-    for feature in ALL:
+    workarounds = workarounds_among(features)
+    for feature in features:
         needs = {other.title: verdicts[other].state for other in feature.needs}
-        is_named = feature.name in WORKAROUNDS and settings.lists(
+        is_named = feature.name in workarounds and settings.lists(
             values.workarounds_off, feature.name
         )
         if not _is_needed(feature):

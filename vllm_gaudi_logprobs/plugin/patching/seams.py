@@ -12,6 +12,7 @@ Seams: TypeAlias = dict[str, str]
 Runner: TypeAlias = Any
 Scheduler: TypeAlias = Any
 Request: TypeAlias = Any
+ModelConfig: TypeAlias = Any
 Step: TypeAlias = Any  # a `SchedulerOutput`
 
 RUNNER_MODULE = "vllm_gaudi.v1.worker.hpu_model_runner"

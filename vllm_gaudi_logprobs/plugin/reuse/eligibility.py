@@ -3,7 +3,6 @@
 from ... import settings
 from ...log import logger
 from ..patching import plan
-from ..patching.order import WORKAROUNDS
 from ..patching.seams import Scheduler
 from ..wire.reuse_state import ReuseState
 from .feature import REUSE
@@ -13,7 +12,7 @@ def decide(scheduler: Scheduler) -> ReuseState:
     model, manager = scheduler.vllm_config.model_config, scheduler.kv_cache_manager
     lacking = [
         name
-        for name, fault in WORKAROUNDS.items()
+        for name, fault in plan.workarounds_among(plan.applied).items()
         if plan.applied[fault].state not in (plan.State.ON, plan.State.NOT_NEEDED)
         and fault.guards_reuse(model)
     ]

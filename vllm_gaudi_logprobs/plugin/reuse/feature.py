@@ -46,50 +46,12 @@ REUSE = Feature(
 )
 
 
-@REUSE.around(KV_MANAGER, "get_computed_blocks")
-def look_up(call: Call, reuse: Reuse, request: Request) -> Any:
-    """Finds how many of a scored prompt's blocks have their rows kept."""
-    with reuse.looking_up(request):
-        return call()
-
-
-@REUSE.around(KV_COORDINATOR, "find_longest_cache_hit")
-def cap_the_hit(call: Call, reuse: Reuse, block_hashes: Any, max_cache_hit_length: int) -> Any:
-    """Ends a scored prompt's hit where its kept rows end."""
-    if reuse.longest_hit is None:
-        return call()
-    return call(max_cache_hit_length=min(max_cache_hit_length, reuse.longest_hit))
-
-
-@REUSE.around(KV_MANAGER, "allocate_slots")
-def allocate(
-    call: Call,
-    reuse: Reuse,
-    request: Request,
-    num_new_tokens: int,
-    num_new_computed_tokens: int = 0,
-) -> Any:
-    """Keeps room for requests that wait for a prefix, and copies the rows of a hit."""
-    end = request.num_computed_tokens + num_new_computed_tokens + num_new_tokens
-    blocks = call() if reuse.turns.admits(request, end) else None
-    if blocks is not None:
-        reuse.on_allocated(request, num_new_computed_tokens, end)
-    return blocks
-
-
-@REUSE.around(KV_COORDINATOR, "cache_blocks")
-def cache_late(call: Call, reuse: Reuse, request: Request) -> Any:
-    """Keeps a scored prompt's blocks out of the prefix cache until its scores prove sound."""
-    return None if reuse.trusts(request) else call()
-
-
-@REUSE.around(SCHEDULER, "schedule")
-def note_the_step(call: Call, reuse: Reuse) -> Step:
-    """Starts each step with no turn held, and notes which adapters it uses."""
-    reuse.start_step()
-    reuse.on_step(step := call())
-    return step
-
+_HOOKS = f"{__package__}.sharing:Reuse"
+REUSE.delegate(KV_MANAGER, "get_computed_blocks", f"{_HOOKS}.get_computed_blocks")
+REUSE.delegate(KV_COORDINATOR, "find_longest_cache_hit", f"{_HOOKS}.find_longest_cache_hit")
+REUSE.delegate(KV_MANAGER, "allocate_slots", f"{_HOOKS}.allocate_slots")
+REUSE.delegate(KV_COORDINATOR, "cache_blocks", f"{_HOOKS}.cache_blocks")
+REUSE.delegate(SCHEDULER, "schedule", f"{_HOOKS}.schedule")
 
 # If vLLM offers neither way, requests that arrive together each compute their own prefix.
 if drift.defines(SCHEDULER, "_handle_blocked_waiting_request"):  # from 0.33 on
@@ -117,9 +79,9 @@ elif drift.defines(SCHEDULER, "_try_promote_blocked_waiting_request"):
 
 @REUSE.around(SCHEDULER, "reset_prefix_cache")
 @REUSE.around(SCHEDULER, "set_pause_state")
-def renew(call: Call, reuse: Reuse) -> Any:
+def renew_at_a_reset(call: Call, reuse: Reuse) -> Any:
     """Ends the sharing of older scores, since new weights may follow."""
-    reuse.spaces.renew()
+    reuse.salts.renew()
     return call()
 
 
@@ -129,7 +91,7 @@ def renew_at_a_call(call: Call, core: Any) -> Any:
     """Ends the sharing of older scores, since this call to the workers may change the weights."""
     # The engine calls its workers before it has a scheduler, too.
     if reuse := getattr(core, "scheduler", None) and core.scheduler.score_keeper.reuse:
-        reuse.spaces.renew()
+        reuse.salts.renew()
     return call()
 
 
@@ -137,7 +99,7 @@ def renew_at_a_call(call: Call, core: Any) -> Any:
 def renew_at_an_adapter(call: Call, core: Any, lora_request: Any) -> Any:
     """Ends the sharing of older scores, and counts the adapter among those that workers keep."""
     if reuse := core.scheduler.score_keeper.reuse:
-        reuse.spaces.meet(lora_request.lora_int_id)
+        reuse.salts.meet(lora_request.lora_int_id)
     return renew_at_a_call(call, core)
 
 

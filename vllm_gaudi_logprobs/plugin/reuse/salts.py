@@ -1,4 +1,4 @@
-"""Trusted requests hash their blocks in a secret space, which changes whenever the weights may."""
+"""Trusted requests hash their blocks with a secret salt, which changes whenever the weights may."""
 
 import secrets
 import weakref
@@ -8,22 +8,22 @@ from ..patching.seams import Request, Scheduler
 from . import weights
 
 
-def new_space() -> str:
+def new_salt() -> str:
     return secrets.token_hex(16)
 
 
-def rehash(request: Request, space: str) -> None:
-    """The client's salt is put back, so connectors see it and nobody sees the space's name."""
-    salt, lora = request.cache_salt, request.lora_request
+def rehash(request: Request, salt: str) -> None:
+    """The client's salt is put back, so connectors see it and nobody sees ours."""
+    client_salt, lora = request.cache_salt, request.lora_request
     # vLLM's own hash knows an adapter by its name alone.
-    request.cache_salt = repr((space, salt, lora and (lora.lora_int_id, lora.lora_path)))
+    request.cache_salt = repr((salt, client_salt, lora and (lora.lora_int_id, lora.lora_path)))
     request.block_hashes.clear()
     request.update_block_hashes()
-    request.cache_salt = salt
+    request.cache_salt = client_salt
 
 
-class Spaces:
-    """The base model has one space, and each adapter has another.
+class Salts:
+    """The base model has one salt, and each adapter has another.
 
     A worker keeps only so many adapters, and reads an evicted one from disk again. Once the engine
     has met more than that, an adapter is known to be kept only while steps use no other.
@@ -31,7 +31,7 @@ class Spaces:
 
     def __init__(self, scheduler: Scheduler, on_renewal: Callable[[], None]) -> None:
         self._on_renewal, self._loads = on_renewal, weights.loads
-        self._spaces: dict[int, str] = {}  # by the adapter's id, or 0
+        self._salts: dict[int, str] = {}  # by the adapter's id, or 0
         self._reloading = weakref.WeakSet[Request]()
         config = scheduler.vllm_config.lora_config
         self._most_kept: float = config.max_cpu_loras if config else float("inf")
@@ -47,13 +47,13 @@ class Spaces:
             self.renew()
         if self._reloading and not all(other.is_finished() for other in self._reloading):
             return None
-        if (adapter := adapter_of(request)) not in self._spaces:
-            self._spaces[adapter] = new_space()
-        return self._spaces[adapter]
+        if (adapter := adapter_of(request)) not in self._salts:
+            self._salts[adapter] = new_salt()
+        return self._salts[adapter]
 
     def renew(self) -> None:
         """Makes every older block unreachable."""
-        self._spaces, self._loads = {}, weights.loads
+        self._salts, self._loads = {}, weights.loads
         self._on_renewal()
 
     def on_add(self, request: Request) -> None:
@@ -74,7 +74,7 @@ class Spaces:
             self._keep_only(min(adapters) if len(adapters) == 1 else 0)
 
     def _keep_only(self, adapter: int) -> None:
-        self._spaces = {key: space for key, space in self._spaces.items() if key in (0, adapter)}
+        self._salts = {key: salt for key, salt in self._salts.items() if key in (0, adapter)}
 
 
 def adapter_of(request: Request) -> int:

@@ -1,28 +1,28 @@
 """Lets a trusted request hit KV blocks of other trusted requests, as far as their rows are kept.
 
 A request is trusted if it is scored and never decodes, so that only a prefill touches its blocks.
-Trusted requests hash their blocks in a space of their own. A block enters the prefix cache only
+Trusted requests hash their blocks with a salt of their own. A block enters the prefix cache only
 once its request has got sound scores.
 """
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from vllm.v1.request import RequestStatus
 
 from ... import settings
-from ...scoring.accumulator import ChunkResult
+from ...scoring.accumulator import Accumulator, ChunkResult
 from ...scoring.failure import Failure
 from ...scoring.rows import Rows
 from ..patching import compat
+from ..patching.hooks import Call
 from ..patching.seams import Request, Scheduler, Step
 from ..wire.extra_args import is_prefilled_elsewhere
 from .cache import Key, ScoreCache, serves
-from .pending import PendingScores
-from .salts import Spaces, adapter_of, rehash
-from .waiting import Turns
+from .salts import Salts, adapter_of, rehash
+from .waiting import HeldSeats
 
 
 def _is_trusted(request: Request) -> bool:
@@ -34,8 +34,8 @@ def _is_trusted(request: Request) -> bool:
 
 @dataclass
 class _Trusted:
-    pending: PendingScores
-    space: str | None = None  # in which its blocks are hashed; None while it shares nothing
+    accumulator: Accumulator
+    salt: str | None = None  # with which its blocks are hashed; None while it shares nothing
     is_ending: bool = False  # its last chunk is scheduled, so it ends within two steps
     awaited: Callable[[], Request | None] = lambda: None  # a weak reference to whom it waits for
     blocks_awaited: int = 0
@@ -50,8 +50,8 @@ class Reuse:
         # caches to evict in different orders.
         most_blocks = 2 * manager.block_pool.num_gpu_blocks
         self.cache = ScoreCache(settings.load().cache_mb * 2**20, most_blocks)
-        self.spaces, self.turns = Spaces(scheduler, self.cache.clear), Turns(scheduler)
-        self.longest_hit: int | None = None  # in tokens, during a trusted request's lookup
+        self.salts, self._held_seats = Salts(scheduler, self.cache.clear), HeldSeats(scheduler)
+        self._longest_hit: int | None = None  # in tokens, during a trusted request's lookup
         self._block: int = manager.block_pool.hash_block_size
         # With drafts, vLLM takes a prompt with one token left for a decode, and pads it.
         self._least_computed = 2 if scheduler.vllm_config.speculative_config else 1
@@ -61,25 +61,27 @@ class Reuse:
         self._writing: set[int] = set()  # their adapters
         self._cache_blocks = manager.coordinator.cache_blocks  # as it is before our patch
 
-    def trusts(self, request: Request) -> bool:
-        return request in self._trusted
-
-    def on_add(self, request: Request, pending: PendingScores | None) -> None:
-        self.spaces.on_add(request)
-        if pending and _is_trusted(request):
-            self._trusted[request] = _Trusted(pending)
+    def on_add(self, request: Request, accumulator: Accumulator | None) -> None:
+        self.salts.on_add(request)
+        if accumulator and _is_trusted(request):
+            self._trusted[request] = _Trusted(accumulator)
             compat.allow_cache_hit(request, True)
 
-    def start_step(self) -> None:
-        self.turns.start_step()
+    def schedule(self, call: Call) -> Step:
+        """Starts each step with no seat held, and notes which adapters the step uses."""
+        self._held_seats.start_step()
         writers = filter(self._is_ending, set(self._ending))
         self._ending = weakref.WeakSet(filter(self._shares, writers))
         self._writing = set(map(adapter_of, self._ending))
-
-    def on_step(self, step: Step) -> None:
-        if self.spaces.may_evict:
+        step = call()
+        if self.salts.may_evict:
             requests = (self.scheduler.requests[req_id] for req_id in step.num_scheduled_tokens)
-            self.spaces.on_step(set(map(adapter_of, requests)) - {0})
+            self.salts.on_step(set(map(adapter_of, requests)) - {0})
+        return step
+
+    def cache_blocks(self, call: Call, request: Request) -> Any:
+        """Keeps a scored prompt's blocks out of the prefix cache until its scores prove sound."""
+        return None if request in self._trusted else call()
 
     def on_result(self, request: Request, result: Rows | Failure) -> None:
         """The request's last chunk has been computed, and it still has its blocks."""
@@ -90,13 +92,12 @@ class Reuse:
             self.cache.remove(keys)
         else:
             self._cache_blocks(request, request.num_prompt_tokens)
-            self.cache.keep(keys, self._block, self._trusted[request].pending.scoring, result)
+            self.cache.keep(keys, self._block, self._trusted[request].accumulator.scoring, result)
 
-    @contextmanager
-    def looking_up(self, request: Request) -> Iterator[None]:
-        """Limits a trusted request's hit to the run of blocks whose rows are kept."""
+    def get_computed_blocks(self, call: Call, request: Request) -> Any:
+        """Finds how many of a scored prompt's blocks have their rows kept."""
         if trusted := self._trusted.get(request):
-            scoring, count = trusted.pending.scoring, 0
+            scoring, count = trusted.accumulator.scoring, 0
             if self._joins(request, trusted):
                 usable = self._usable_blocks(request)
                 count = min(scoring.start // self._block, usable)  # earlier blocks need no rows
@@ -105,20 +106,38 @@ class Reuse:
                     and self.cache.get(self._key(request, count), scoring) is not None
                 ):
                     count += 1
-            self.longest_hit = count * self._block
+            self._longest_hit = count * self._block
         try:
-            yield
+            return call()
         finally:
-            self.longest_hit = None
+            self._longest_hit = None
 
-    def on_allocated(self, request: Request, hit: int, end: int) -> None:
+    def find_longest_cache_hit(
+        self, call: Call, block_hashes: Any, max_cache_hit_length: int
+    ) -> Any:
+        """Ends a scored prompt's hit where its kept rows end."""
+        if self._longest_hit is None:
+            return call()
+        return call(max_cache_hit_length=min(max_cache_hit_length, self._longest_hit))
+
+    def allocate_slots(
+        self, call: Call, request: Request, num_new_tokens: int, num_new_computed_tokens: int = 0
+    ) -> Any:
+        """Keeps room for requests that wait for a prefix, and copies the rows of a hit."""
+        end = request.num_computed_tokens + num_new_computed_tokens + num_new_tokens
+        blocks = call() if self._held_seats.admits(request, end) else None
+        if blocks is not None:
+            self._on_allocated(request, num_new_computed_tokens, end)
+        return blocks
+
+    def _on_allocated(self, request: Request, hit: int, end: int) -> None:
         """The request has hit so many tokens, and this step computes it up to `end`."""
         if (trusted := self._trusted.get(request)) is None:
             return
-        pending, size = trusted.pending, self._block
-        for index in range(pending.scoring.start // size, hit // size):
-            rows = self.cache.get(self._key(request, index), pending.scoring)
-            pending.accumulator.write(range(index * size, (index + 1) * size), ChunkResult(rows))
+        accumulator, size = trusted.accumulator, self._block
+        for index in range(accumulator.scoring.start // size, hit // size):
+            rows = self.cache.get(self._key(request, index), accumulator.scoring)
+            accumulator.write(range(index * size, (index + 1) * size), ChunkResult(rows))
         trusted.is_ending = end >= request.num_prompt_tokens
         if trusted.is_ending and self._shares(request):
             self._ending.add(request)
@@ -129,21 +148,21 @@ class Reuse:
     def passes_over(self, request: Request) -> bool:
         """Whether the request should wait for another that will soon leave blocks for it."""
         trusted = adapter_of(request) in self._writing and self._trusted.get(request)
-        if not (trusted and self.turns.may_look() and self._joins(request, trusted)):
+        if not (trusted and self._held_seats.may_look() and self._joins(request, trusted)):
             return False
         if not (self._is_ending(trusted.awaited()) or self._finds_writer(request, trusted)):
             return False
-        return self.turns.hold(request, trusted.blocks_awaited)
+        return self._held_seats.hold(request, trusted.blocks_awaited)
 
     def _finds_writer(self, request: Request, trusted: _Trusted) -> bool:
         """A request waits again only for a longer prefix, so failing writers cannot hold it up."""
         if not trusted.waits_left:  # or a chain of prefixes would run one link at a time
             return False
-        scoring = trusted.pending.scoring
+        scoring = trusted.accumulator.scoring
         for index in reversed(range(trusted.blocks_awaited, self._usable_blocks(request))):
             writer = self._writers.get(request.block_hashes[index])
             if self._is_ending(writer):
-                theirs, position = self._trusted[writer].pending.scoring, index * self._block
+                theirs, position = self._trusted[writer].accumulator.scoring, index * self._block
                 has_rows = theirs.start <= position and serves(theirs, scoring)
                 if has_rows or position + self._block <= scoring.start:
                     trusted.awaited, trusted.blocks_awaited = weakref.ref(writer), index + 1
@@ -157,14 +176,14 @@ class Reuse:
 
     def _shares(self, request: Request) -> bool:
         trusted = self._trusted.get(request)
-        return bool(trusted and trusted.space and trusted.space == self.spaces.of(request))
+        return bool(trusted and trusted.salt and trusted.salt == self.salts.of(request))
 
     def _joins(self, request: Request, trusted: _Trusted) -> bool:
-        """Moves a waiting request into the current space, if there is one."""
-        if (space := self.spaces.of(request)) and space != trusted.space:
-            rehash(request, space)
-        trusted.space = space
-        return space is not None
+        """Gives a waiting request the current salt, if there is one."""
+        if (salt := self.salts.of(request)) and salt != trusted.salt:
+            rehash(request, salt)
+        trusted.salt = salt
+        return salt is not None
 
     def _usable_blocks(self, request: Request) -> int:
         # From 0.30, vLLM drops the data of an image that a hit covers, and the runner then stops.
@@ -178,5 +197,5 @@ class Reuse:
         return (
             request.block_hashes[index],
             target,
-            self._trusted[request].pending.scoring.temperature,
+            self._trusted[request].accumulator.scoring.temperature,
         )

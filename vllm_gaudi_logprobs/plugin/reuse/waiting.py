@@ -4,7 +4,7 @@ from ..patching.seams import Request, Scheduler
 from .salts import adapter_of
 
 
-class Turns:
+class HeldSeats:
     """Such a request holds the seat, KV blocks and adapter slot that it would take on stock."""
 
     def __init__(self, scheduler: Scheduler) -> None:

@@ -1,1 +1,1 @@
-"""What travels between processes: asks, results, and the state of reuse."""
+"""What travels between processes: requests' parameters, results, and an engine's status."""

@@ -1,47 +1,67 @@
-"""Finds the known faults of a loaded model, and mends those that it can.
+"""Finds the known faults of a loaded model, and mends those that it can."""
 
-A fault is matched against the layers as vLLM has built them, since families name the same setting
-in different ways.
-"""
-
+import os
+from contextlib import suppress
 from typing import Any
 
 from .... import settings
 from ....log import logger
-from ...faults import Fault, LoadedModel
 from ...patching import plan
-from ...patching.order import FAULTS
+from ...patching.fault import EVERY_REQUEST, Fault, LoadedModel, NoSuchLayer
 from ...patching.seams import Runner
+from ...wire.status import ModelStatus
 
 
-def mend(runner: Runner) -> dict[str, Any]:
-    """Returns the faults that remain, each with what its `in_model` found."""
+def search_and_mend(runner: Runner) -> ModelStatus:
     from vllm_gaudi.extension.runtime import get_config
 
-    config, layers = runner.model_config, list(runner.get_model().modules())
-    model_type = getattr(config.hf_config, "model_type", "")
-    model, unmended = LoadedModel(runner, config, model_type, layers, get_config().get), {}
-    for name, fault in () if runner.is_pooling_model else FAULTS.items():
-        if plan.applied[fault].state is plan.State.NOT_NEEDED:
-            continue
-        try:  # upstream may have renamed what a fault reads, and that must not stop an engine
-            if found := fault.in_model(model):
-                unmended[name] = found
-                if _mends(fault, model):
-                    del unmended[name]
-                    logger.info("vllm-gaudi-logprobs: mended in this model: %s.", name)
-        except Exception:
-            message = "vllm-gaudi-logprobs: the search for known faults raised an exception, at %s"
-            logger.exception(message, name)
-    for name in unmended if runner.is_driver_worker else ():
-        _announce(FAULTS[name])
-    return unmended
+    model = LoadedModel(runner, runner.model_config, _layers(runner), get_config().get)
+    unmended = {}
+    for name, fault in () if runner.is_pooling_model else plan.faults_among(plan.applied).items():
+        if plan.applied[fault].state is not plan.State.NOT_NEEDED and (
+            found := _unmended(fault, model)
+        ):
+            unmended[name] = found
+            if runner.is_driver_worker:
+                _announce(fault)
+    return ModelStatus(
+        scorer=None,
+        unmended_faults=unmended,
+        attention_checks=model.attention_checks,
+        quantization=_quantization(runner),
+    )
+
+
+def _layers(runner: Runner) -> list[Any]:
+    """The Transformers back end keeps its attention layers where `modules()` does not look."""
+    registered = runner.vllm_config.compilation_config.static_forward_context.values()
+    roots = [runner.get_model(), *(it for it in registered if hasattr(it, "modules"))]
+    return list(dict.fromkeys(layer for root in roots for layer in root.modules()))
+
+
+def _unmended(fault: Fault, model: LoadedModel) -> Any:
+    """What `reaches` needs to know, or nothing if the model is clear of the fault or mended."""
+    found = None
+    try:  # upstream may have renamed what a fault reads, and that must not stop an engine
+        found = (fault.in_model or fault.at_risk)(model)
+        if not (found and _mends(fault, model)):
+            return found
+        logger.info("vllm-gaudi-logprobs: mended in this model: %s.", fault.name)
+        return None
+    except NoSuchLayer:
+        pass
+    except Exception:
+        message = "vllm-gaudi-logprobs: the search for known faults raised an exception, at %s"
+        logger.exception(message, fault.name)
+    with suppress(Exception):
+        return found or fault.at_risk(model)
+    return EVERY_REQUEST
 
 
 def _mends(fault: Fault, model: LoadedModel) -> bool:
     if not (fault.patches and plan.is_on(fault)):
         return False
-    return all(patch.hook(model) is not False for patch in fault.patches if patch.kind == "mend")
+    return all(patch.hook(model) is True for patch in fault.patches if patch.kind == "mend")
 
 
 def _announce(fault: Fault) -> None:
@@ -52,3 +72,10 @@ def _announce(fault: Fault) -> None:
     else:
         message = "vllm-gaudi-logprobs: the scored requests that this reaches are refused: %s"
         logger.warning(message, fault.explain())
+
+
+def _quantization(runner: Runner) -> list[str]:
+    """vllm-gaudi runs Intel Neural Compressor whenever `QUANT_CONFIG` is set."""
+    weights = "inc" if os.environ.get("QUANT_CONFIG") else runner.model_config.quantization
+    has_fp8_cache = runner.vllm_config.cache_config.cache_dtype.startswith("fp8")
+    return list(filter(None, (weights, has_fp8_cache and "fp8_kv_cache")))

@@ -9,7 +9,8 @@ from ....log import logger
 from ....scoring.accumulator import ChunkResult
 from ....scoring.pipeline import Pipeline
 from ...patching.seams import Step
-from . import startup, steps
+from ...wire.status import ModelStatus
+from . import model_faults, startup, steps
 
 
 def subclass(base: Any) -> type:
@@ -18,7 +19,13 @@ def subclass(base: Any) -> type:
 
     class PromptLogprobsRunner(base):  # type: ignore[misc]
         scoring_pipeline: Pipeline | None = None  # a pooling model has none
+        model_status: ModelStatus | None = None
         _rehearse: Callable[[Tensor, Tensor | None], None] | None = None
+
+        def load_model(self, *args: Any, **kwargs: Any) -> Any:
+            result = super().load_model(*args, **kwargs)
+            self.model_status = model_faults.search_and_mend(self)
+            return result
 
         def warmup_model(self) -> None:
             if self.scoring_pipeline or self.is_pooling_model:  # the worker may call this twice
@@ -28,6 +35,8 @@ def subclass(base: Any) -> type:
             super().warmup_model()
             self._rehearse = None
             self.scoring_pipeline = startup.pipeline(self)
+            if self.model_status:
+                self.model_status["scorer"] = self.scoring_pipeline.scorer_name
 
         def _update_states(self, scheduler_output: Step, *args: Any, **kwargs: Any) -> Any:
             result = super()._update_states(scheduler_output, *args, **kwargs)

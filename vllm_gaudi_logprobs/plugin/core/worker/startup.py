@@ -15,9 +15,9 @@ from ....log import logger
 from ....scoring import factory, warmup
 from ....scoring.pipeline import Pipeline
 from ....scoring.shapes import Columns, Shapes
-from ...arrays import feature as arrays
-from ...patching import compat, plan
+from ...patching import compat
 from ...patching.seams import Runner
+from ...wire import array_route
 from . import heads
 from .ranks import tensor_parallel_ranks
 
@@ -58,8 +58,7 @@ def pipeline(runner: Runner) -> Pipeline:
 
 def _shapes(runner: Runner, vocab_size: int) -> Shapes:
     """The extras take more shapes, so they are prepared only where a request can ask for them."""
-    has_route = plan.is_on(arrays.ARRAYS) and arrays.is_asked_for()
-    extras = has_route or compat.takes_chosen_ids(runner.vllm_config)
+    extras = array_route.is_asked_for() or compat.takes_chosen_ids(runner.vllm_config)
     return Shapes.fit(settings.load().rows, runner.model_config.max_logprobs, vocab_size, extras)
 
 

@@ -1,2 +1,2 @@
 def get_config():
-    return {}
+    return {"prompt_attn_impl": "fsdpa_impl"}

@@ -1,1 +1,0 @@
-"""Faults in the forward of some models."""

@@ -1,1 +1,0 @@
-"""Faults in the runner of each worker."""
