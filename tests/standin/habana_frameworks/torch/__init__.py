@@ -10,7 +10,7 @@ import torch
 import torch._dynamo
 import torch.distributed
 
-from . import dispatch, faults, graphs, kernels, redirect  # noqa: F401
+from . import dispatch, faults, graphs, kernels, quantized, redirect  # noqa: F401
 
 
 def _module(name, **members):
@@ -48,6 +48,11 @@ def _mem_get_info():
     return 2**28, 2**28
 
 
+def _is_available():
+    """Intel Neural Compressor must find a card. torch must not, or it would look for its device."""
+    return sys._getframe(1).f_globals["__name__"].startswith("neural_compressor")
+
+
 def _hpu_backend(graph, inputs, **options):
     return graph.forward
 
@@ -72,13 +77,20 @@ def _refusing_empty(gather):
     return call
 
 
-_module("core", mark_step=faults.mark_step, hpu_inference_set_env=_nothing)
+_module(
+    "core",
+    mark_step=faults.mark_step,
+    hpu_inference_set_env=_nothing,
+    hpu_initialize=_nothing,
+    hpu_set_env=_nothing,
+)
 _module("utils")
 _module("utils.internal", is_lazy=faults.is_lazy)
 _module(
     "utils.experimental",
     synDeviceType=types.SimpleNamespace(synDeviceGaudi2=2, synDeviceGaudi3=3),
     _get_device_type=lambda: 2,
+    _set_is_dynamic_quantization=_nothing,
     _data_ptr=lambda tensor: tensor.data_ptr(),
 )
 _module("internal")
@@ -92,6 +104,7 @@ _module("hpex.normalization", FusedRMSNorm=kernels.FusedRMSNorm)
 _module(
     "hpex.kernels",
     FusedSDPA=kernels.FusedSDPA,
+    fp8_fused_sdpa=quantized.fp8_fused_sdpa,
     RotaryPosEmbeddingMode=kernels.RotaryPosEmbeddingMode,
     apply_rotary_pos_emb=kernels.apply_rotary_pos_emb,
 )
@@ -102,7 +115,7 @@ torch.hpu = _module(
     current_stream=_Stream,
     stream=lambda stream: contextlib.nullcontext(),
     synchronize=faults.join,
-    is_available=lambda: False,
+    is_available=_is_available,
     current_device=lambda: "hpu",
     mem_get_info=_mem_get_info,
     wrap_in_hpu_graph=graphs.wrap_in_hpu_graph,

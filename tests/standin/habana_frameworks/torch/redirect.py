@@ -34,6 +34,8 @@ class HpuIsCpu(TorchFunctionMode):
         kwargs = {name: _on_cpu(value) for name, value in (kwargs or {}).items()}
         kwargs.pop("pin_memory", None)
         name = getattr(func, "__name__", "")
+        if name == "index_copy_" and args[0].dtype == args[3].dtype == torch.float8_e4m3fn:
+            func = _copy_fp8
         if name in _FORGIVEN and not _called_by_the_plugin():
             return _FORGIVEN[name](func, *args, **kwargs)
         if name == "cpu" and compile_only and _called_by_the_plugin():
@@ -63,6 +65,12 @@ def _with_corrupt_ids(name, args, result):
     return result
 
 
+def _copy_fp8(tensor, dim, index, source):
+    """torch has no `index_copy_` of FP8 for a CPU."""
+    tensor.view(torch.uint8).index_copy_(dim, index, source.view(torch.uint8))
+    return tensor
+
+
 def _embedding(func, ids, weight, *args, **kwargs):
     return func(ids % weight.shape[0], weight, *args, **kwargs)
 
@@ -80,7 +88,8 @@ def _stored(func, tensor, dim, index, source):
     """Unfused attention makes NaN of a batch's empty line. In the padding slot of the KV cache,
     that would spoil every later decode. A card's default is the fused kernel."""
     if dim == 0 and source.is_floating_point() and source.dim() > 1:
-        source = source.masked_fill((index < 0).view(-1, *[1] * (source.dim() - 1)), 0)
+        is_padding = (index < 0).view(-1, *[1] * (source.dim() - 1))
+        source = torch.where(is_padding, torch.zeros_like(source), source)
     return _indexed(func, tensor, dim, index, source)
 
 
