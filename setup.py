@@ -20,7 +20,7 @@ setup(
     # vLLM brings all of these, so pip adds nothing beside it.
     install_requires=["numpy", "prometheus_client", "requests"],
     extras_require={
-        "score": ["matplotlib", "pyarrow>=15", "tqdm"],
+        "score": ["matplotlib", "pyarrow>=15", "tqdm", "xopen>=2.1"],
         "verify": [
             "accelerate",
             "matplotlib",
@@ -28,6 +28,7 @@ setup(
             "torch",
             "tqdm",
             "transformers>=5",
+            "xopen>=2.1",
         ],
     },
     entry_points={

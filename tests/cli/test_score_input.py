@@ -1,7 +1,9 @@
 """The files that `score` reads."""
 
+import bz2
 import gzip
 import json
+import lzma
 import os
 
 import pyarrow as pa
@@ -16,6 +18,9 @@ from vllm_gaudi_logprobs.cli.score.rows import RowReader
 
 TEXTS = ["Grüße aus Köln\r\nи 東京 🙂", "", "one\u2028line\x85still"]
 LINES = [json.dumps({"id": i, "text": t}, ensure_ascii=False) for i, t in enumerate(TEXTS)]
+COMPRESSORS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
+COMPRESSORS["zst"] = lambda data: pa.compress(data, "zstd", asbytes=True)
+COMPRESSORS["lz4"] = lambda data: pa.compress(data, "lz4", asbytes=True)
 
 
 def read(*paths, field=None):
@@ -38,12 +43,6 @@ def test_a_file_that_is_one_json_array(name, encoding, tmp_path):
     data = ("\r\n[\r\n  " + ",\r\n  ".join(LINES) + "\r\n]\r\n").encode(encoding)
     (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith("gz") else data)
     assert read(tmp_path / name) == list(enumerate(TEXTS))
-
-
-def test_a_json_array_past_its_limit_is_refused(tmp_path):
-    (path := tmp_path / "a.json.gz").write_bytes(gzip.compress(b"[" * 2**22) * 2**10)
-    with pytest.raises(CannotRun, match="more than 128 MiB; convert it to JSON Lines"):
-        read(path)
 
 
 def test_links_that_lead_in_a_circle_are_not_followed(tmp_path):
@@ -74,9 +73,9 @@ def test_a_folder_is_read_in_the_order_of_its_names(tmp_path, capsys):
         (tmp_path / name).mkdir()
     (tmp_path / "sub" / "c.TXT.gz").write_bytes(gzip.compress("one\r\ntwo".encode("utf-16")))
     (tmp_path / "b.jsonl").write_text('\n{"text": "b", "id": null}')
-    for name in ("a.txt", "README.md", "._a.txt", ".git/x.txt", "scores/x.txt"):
+    for name in ("a.txt", "logo.png", "._a.txt", ".git/x.txt", "scores/x.txt"):
         (tmp_path / name).write_text("")
-    corpus = Corpus(files.find([tmp_path], [tmp_path / "scores"]), RowReader("text"))
+    corpus = Corpus(files.find([tmp_path], [tmp_path / "scores"]), RowReader(None))
     expected = [("a.txt", ""), ("b.jsonl:2", "b"), ("sub/c.TXT.gz", "one\ntwo")]
     assert [(document.id, document.content.text) for document in corpus] == expected
     assert "left out 1 file(s) of other kinds" in capsys.readouterr().err
@@ -88,11 +87,14 @@ GOOD = b'{"text": "fine"}\n\n'
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
-        ("a.jsonl", GOOD + b'{"text": "cut', "a.jsonl, line 3: not one JSON object on a line"),
+        ("a.jsonl", GOOD + b'{"text": "cut', "a.jsonl, line 3: not JSON (Unterminated string"),
         ("a.json", b'[{"text": "a"}, 5]', "a.json, item 2: not a JSON object"),
         ("a.json", b'[{"text": "a"}, {"text": 5}]', "a.json, item 2: 'text' is of type int"),
-        ("a.json", b'[{"text": "K\xf6ln"}]', "a.json: not utf-8 text (at byte 12)"),
-        ("a.json", b'{\n  "text": "a"\n}', "a.json, line 1: not one JSON object on a line"),
+        ("a.json", b'[{"text": "K\xf6ln"}]', "a.json, line 1: not utf-8 text"),
+        ("a.jsonl", b'["q", "a"]\n["r", "b"]', "a.jsonl, line 2: more follows a list"),
+        ("a.json", b'{"text": {"0": "a", "1": "b"}}', 'save it with orient="records"'),
+        ("a.json", b'{"columns": ["text"], "data": [["a"]]}', "one of ['columns', 'data']"),
+        ("a.json", b'{"data": [{"body": "a"}]}', "give --field, one of ['data', 'body']"),
         (
             "a.jsonl",
             GOOD + b'{"body": ""}',
@@ -107,16 +109,26 @@ GOOD = b'{"text": "fine"}\n\n'
         ("a.txt", b"K\xf6ln", "a.txt is not utf-8 text (at byte 1)"),
         ("a.parquet", b"not parquet", "a.parquet as Parquet"),
         ("a.arrow", b"not arrow", "a.arrow as Arrow"),
-        ("a.jsonl.zst", pa.compress(GOOD * 900, "zstd", asbytes=True)[:-9], "a.jsonl.zst: Trunc"),
+        ("a.jsonl.zst", pa.compress(GOOD * 900, "zstd", asbytes=True)[:-9], "a.jsonl.zst: Compr"),
         (
             "dump",
             b'[\n  {\n    "text": "a"\n  },\n',
-            "dump: not one JSON array (Expecting value: line 5",
+            "dump, line 5: not JSON (Expecting value",
         ),
         ("a.jsonl", GOOD + b'{"text": ' + b"[" * 200_000, "line 3: it is nested too deeply"),
         ("a.jsonl", GOOD + b'{"id": ' + b"9" * 5000 + b"}", "line 3: a number has too many digits"),
         ("a.jsonl", GOOD + b'{"text": "", "id": "%s"}' % (b"a" * 5000), "line 3: its id is longer"),
-        ("a.csv", b"id,text\n1,a", "convert it to text, JSON Lines or Parquet"),
+        ("a.xlsx", b"PK", "save it as text, CSV, JSON or Parquet"),
+        ("a.csv", b"id,body\n1,a", "line 1: no column of 'text'"),
+        ("a.csv", b"id,text\n1,a, b", "line 2: it has 3 cells, but there are 2 columns"),
+        ("a.csv", b"id,text\n1,a\nb", "line 3: it has 1 cells, but there are 2 columns"),
+        ("a.csv", b'id,text\n1,a\n2,"b\nc', "line 3: its quotes do not match"),
+        ("a.tsv", b'id\ttext\n1\t"No," she said', "line 2: its quotes do not match"),
+        ("a.csv", b"text,text\na,b", "two columns are named 'text'"),
+        ("a.csv", b"id,text\n1,a\n2,K\xf6ln", "line 3: not utf-8 text; save it as UTF-8"),
+        ("a.csv", b"prompt,completion\na,[{'role': 'user'}]", "a list that is not JSON"),
+        ("a.csv.xz", b"\xfd7zXZ\0 and no more", "cannot read"),
+        ("a.csv.zip", b"not a zip", "a.csv.zip: File is not a zip file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -157,11 +169,11 @@ def test_a_file_that_changes_during_the_run(corpus):
 
 
 def test_files_of_one_name_give_different_ids(tmp_path):
-    for name in ("en/train.jsonl", "de/train.jsonl", "de/test.jsonl"):
+    for name in ("en/train.jsonl", "de/train.jsonl", "de/more.jsonl"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text('{"text": "abc"}')
     found = Corpus(files.find([tmp_path / "en", tmp_path / "de"], []), RowReader("text"))
-    assert [d.id for d in found] == ["en/train.jsonl:1", "de/test.jsonl:1", "de/train.jsonl:1"]
+    assert [d.id for d in found] == ["en/train.jsonl:1", "de/more.jsonl:1", "de/train.jsonl:1"]
 
 
 @pytest.mark.parametrize("field", [None, "text"])
@@ -201,10 +213,25 @@ def test_a_folder_from_save_to_disk(tmp_path):
     assert read(tmp_path) == read(tmp_path / "test") == list(enumerate(TEXTS))
 
 
-@pytest.mark.parametrize(("name", "place"), [("a.txt.gz", ""), ("a.jsonl.gz", ", line 1")])
-def test_a_gzip_bomb_is_refused_without_unpacking_it(name, place, tmp_path):
-    (path := tmp_path / name).write_bytes(gzip.compress(b"a" * 2**22) * 2**10)
-    with pytest.raises(CannotRun, match=f"{name}{place} is longer than 32 MiB"):
+@pytest.mark.parametrize(
+    ("name", "start", "filler"),
+    [
+        ("a.txt.gz", b"", b"a"),
+        ("a.txt.bz2", b"", b"a"),
+        ("a.jsonl.gz", b'{"text": "', b"a"),
+        ("a.jsonl.zst", b'{"input_ids": [', b"1       ,"),
+        ("a.json.xz", b'{"data": [{"text": "', b"a"),
+        ("a.csv.gz", b"text\n", b"a"),
+        ("a.csv.lz4", b'text\n"', b"a" * 999 + b"\n"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bomb_is_refused_without_unpacking_it(name, start, filler, tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "LONGEST", 2**20)
+    compress = COMPRESSORS[name.rpartition(".")[2]]
+    part = compress(filler * (2**20 // len(filler)))
+    (path := tmp_path / name).write_bytes(compress(start) + part * 2**12)
+    with pytest.raises(CannotRun, match=rf"{name}(, line \d)? is longer than 32 MiB"):
         read(path)
 
 

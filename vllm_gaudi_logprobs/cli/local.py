@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,6 +41,7 @@ class Checkpoint:
         transformers.utils.logging.set_verbosity_error()
         logging.getLogger("accelerate").setLevel(logging.ERROR)
         self.name = name
+        _refuse_an_adapter(Path(name))
         self._whole_config = config = self._load(transformers.AutoConfig)
         self._loader = transformers.AutoModelForCausalLM
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and (
@@ -182,6 +184,16 @@ class Checkpoint:
         except Exception as error:  # the hub, the file system and each format raise their own
             reason = str(error).strip().partition("\n")[0]
             raise CannotRun(f"transformers cannot load {self.name}: {reason}") from error
+
+
+def _refuse_an_adapter(folder: Path) -> None:
+    weights = (*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin"))
+    if (folder / "adapter_config.json").is_file() and not weights:
+        raise CannotRun(
+            f"{folder} holds only an adapter; merge it into its base model, or serve it with "
+            "`vllm serve BASE --enable-lora --lora-modules NAME=FOLDER` and give --url and "
+            "--model NAME"
+        )
 
 
 def _batches(prompts: Sequence[Sequence[int]]) -> list[list[Sequence[int]]]:

@@ -1,6 +1,7 @@
 """A corpus is read twice: first to check and measure it, then to score it."""
 
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -8,12 +9,13 @@ from typing import Any
 
 from .. import text
 from ..errors import CannotRun
-from . import files, tables
+from . import csv_rows, files, json_rows, tables
 from .contents import Content
 from .files import File
-from .rows import Row, RowReader, value_at
+from .rows import Row, RowReader, is_within, value_at
 
 _LONGEST_ID = 4096  # bytes
+_STARTS_AS_JSON = re.compile(r'\s*((\[\s*)?\{\s*"|\[\s*"(\\.|[^"\\])*"\s*,\s*")')
 
 
 @dataclass(frozen=True)
@@ -76,20 +78,30 @@ def _rows(
     """Each row with its reader, its place, and the id that it has by default."""
 
     def columns(names: list[str]) -> list[str]:
-        kept = [name for name in names if any(f"{it}.".startswith(f"{name}.") for it in keep)]
+        kept = [name for name in names if any(is_within(it, name) for it in keep)]
         return list(dict.fromkeys(reader.columns(names) + kept))
 
-    if files.suffix(file.path) in files.TABLES:
-        unit, rows = "row", tables.table_rows(file.path, columns)
-    elif not tables.is_json(file.path, reader.field):
+    if file.suffix in (*files.PARQUET, *files.ARROW):
+        rows = tables.rows(file, columns)
+    elif _is_json(file, reader.field):
+        rows = json_rows.rows(file, reader)
+    elif file.suffix in files.SEPARATED or reader.field:
+        rows = csv_rows.rows(file, reader, columns)
+    else:
         yield {"text": text.read(file.path)}, RowReader(None), str(file.path), file.name
         return
-    elif tables.is_array(file.path):
-        unit, rows = "item", tables.array_rows(file.path)
-    else:
-        unit, rows = "line", tables.line_rows(file.path)
-    for number, row in rows:
+    for unit, number, row in rows:
         yield row, reader, f"{file.path}, {unit} {number}", f"{file.name}:{number}"
+
+
+def _is_json(file: File, field: str | None) -> bool:
+    """Where the name does not tell, the first characters do. A text file may quote JSON."""
+    if file.suffix in (*files.JSON, *files.SEPARATED):
+        return file.suffix in files.JSON
+    hints = field or any(suffix.lower() in files.JSON for suffix in file.path.suffixes)
+    if file.suffix in files.TEXT and not hints:
+        return False
+    return bool(_STARTS_AS_JSON.match(text.head(file.path)))
 
 
 def _read(

@@ -1,6 +1,6 @@
 """Reads a row as its trainer would. A bad or ambiguous row raises ValueError."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
@@ -10,6 +10,7 @@ from .contents import Completion, Content, Conversation, Text
 from .messages import Message
 
 Row = dict[str, Any]
+Columns = Callable[[list[str]], list[str]]  # from those that a table has, to those to read
 
 _WHOLE = ("text", "messages", "conversations")  # fields that never complete a `prompt`
 _MAIN = (*_WHOLE, "completion", "input_ids")
@@ -26,6 +27,10 @@ class RowReader:
 
     def documents(self, row: Row) -> list[Content]:
         """Only packed ids give more than one."""
+        if self.field and (key := _outer_key(row, self.field)):
+            inner = RowReader(self.field[len(key) + 1 :])
+            # Otherwise a field of that name in the outer object would be taken for it.
+            return inner.documents(row | row[key] if inner.finds(row[key]) else row[key])
         name = self._main_field(row)
         value = row[name]
         if value is None:
@@ -40,11 +45,24 @@ class RowReader:
             return [Text(value)]
         if name in _WHOLE[1:] or (self.field and isinstance(value, list)):
             return [self._conversation([], name, row)]
+        if isinstance(value, dict):
+            first = next(iter(value), "text")
+            is_column = first.isdecimal()  # as pandas writes JSON by default
+            remedy = 'save it with orient="records"' if is_column else f"try --field {name}.{first}"
+            raise ValueError(f"{name!r} is an object, not text; {remedy}")
         raise ValueError(f"{name!r} is of type {type(value).__name__}, not text")
+
+    def finds(self, row: Row) -> bool:
+        """Whether the row has a field to score."""
+        if self.field and (key := _outer_key(row, self.field)):
+            return RowReader(self.field[len(key) + 1 :]).finds(row[key])
+        return any(name in row for name in ([self.field] if self.field else _MAIN))
 
     def columns(self, names: list[str]) -> list[str]:
         """Those of a table's columns that are read."""
-        wanted = (*self._present(names, "column"), *_BESIDE, _RIVALS.get(self.field or ""))
+        main = [name for name in names if self.field and is_within(self.field, name)]
+        main = main or self._present(names, "column")
+        wanted = (*main, *_BESIDE, _RIVALS.get(self.field or ""))
         return [name for name in names if name in wanted or token_rows.ABOUT_TOKENS.search(name)]
 
     def _conversation_fields(self) -> tuple[str, ...]:
@@ -149,10 +167,19 @@ class EarlierRowReader(RowReader):
 
 def value_at(row: Row, name: str) -> Any:
     """A field, or with a dotted name a field of a field. None if the row lacks it."""
+    key = _outer_key(row, name)
+    return value_at(row[key], name[len(key) + 1 :]) if key else row.get(name)
+
+
+def is_within(name: str, column: str) -> bool:
+    return f"{name}.".startswith(f"{column}.")
+
+
+def _outer_key(row: Row, name: str) -> str | None:
+    """For a dotted name, the key of the object to look into. A key may itself hold a dot."""
     if name in row:
-        return row[name]
-    outer = (key for key in row if name.startswith(f"{key}.") and isinstance(row[key], dict))
-    return next((value_at(row[key], name[len(key) + 1 :]) for key in outer), None)
+        return None
+    return next((key for key in row if is_within(name, key) and isinstance(row[key], dict)), None)
 
 
 def _plain_conversation(given: list[Message], prompt_length: int, row: Row) -> Conversation:

@@ -1,80 +1,31 @@
-"""Reads the rows of a JSON, JSON Lines, Parquet or Arrow file."""
+"""Reads the rows of a Parquet or Arrow file."""
 
-import json
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .. import text
 from ..errors import CannotRun
 from . import files
-from .rows import Row
+from .files import File
+from .rows import Columns, Row
 
-Columns = Callable[[list[str]], list[str]]  # from those that a table has, to those to read
-
-_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _BATCH = 64
 
 
-def is_json(path: Path, field: str | None) -> bool:
-    """Where the name does not tell, the first characters do. Only a .txt may be JSON as text."""
-    if files.suffix(path) in files.JSON_LINES:
-        return True
-    hints = field or any(suffix.lower() in files.JSON_LINES for suffix in path.suffixes)
-    if files.suffix(path) == ".txt" and not hints:
-        return False
-    return bool(_STARTS_AS_JSON.match(text.head(path)))
-
-
-def is_array(path: Path) -> bool:
-    return text.head(path).lstrip().startswith("[")
-
-
-def array_rows(path: Path) -> Iterator[tuple[int, Row]]:
-    for number, row in enumerate(_loaded(text.array(path), str(path), "one JSON array"), 1):
-        if not isinstance(row, dict):
-            raise CannotRun(f"{path}, item {number}: not a JSON object")
-        yield number, row
-
-
-def line_rows(path: Path) -> Iterator[tuple[int, Row]]:
-    for number, line in text.lines(path):
-        if line.strip():
-            place, wanted = f"{path}, line {number}", "one JSON object on a line"
-            if not isinstance(row := _loaded(line.rstrip("\n"), place, wanted), dict):
-                raise CannotRun(f"{place}: not {wanted}")
-            yield number, row
-
-
-def _loaded(data: str | bytes, place: str, wanted: str) -> Any:
-    try:
-        return json.loads(data)
-    except json.JSONDecodeError as error:
-        where = f"line {error.lineno}, " * isinstance(data, bytes) + f"column {error.colno}"
-        raise CannotRun(f"{place}: not {wanted} ({error.msg}: {where})") from error
-    except UnicodeDecodeError as error:
-        problem = f"not {error.encoding} text (at byte {error.start}); save it as UTF-8"
-        raise CannotRun(f"{place}: {problem}") from error
-    except ValueError as error:
-        raise CannotRun(f"{place}: a number has too many digits") from error
-    except RecursionError as error:
-        raise CannotRun(f"{place}: it is nested too deeply") from error
-
-
-def table_rows(path: Path, columns: Columns) -> Iterator[tuple[int, Row]]:
-    is_parquet = files.suffix(path) == ".parquet"
+def rows(file: File, columns: Columns) -> Iterator[tuple[str, int, Row]]:
+    path, is_parquet = file.path, file.suffix in files.PARQUET
     try:
         batches = (_parquet_batches if is_parquet else _arrow_batches)(path, columns)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            yield number, {name: _without_nulls(value) for name, value in row.items()}
+        found = (row for batch in batches for row in batch.to_pylist())
+        for number, row in enumerate(found, 1):
+            yield "row", number, {name: _without_nulls(value) for name, value in row.items()}
     except (OSError, UnicodeError, pa.ArrowException) as error:
         kind = "Parquet" if is_parquet else "Arrow"
-        raise CannotRun(f"cannot read {path} as {kind}: {error}") from error
+        advice = "" if path.suffix.lower() == file.suffix else " If it is compressed, unpack it."
+        raise CannotRun(f"cannot read {path} as {kind}: {error}{advice}") from error
     except ValueError as error:  # it has no column to score
         raise CannotRun(f"{path}: {error}") from error
 
