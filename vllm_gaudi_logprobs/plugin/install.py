@@ -13,6 +13,7 @@ from .. import __version__, settings
 from ..log import logger
 from .arrays.feature import ARRAYS
 from .core.feature import CORE
+from .core.front_end import IMAGE_HANDOVER
 from .faults import (
     batching,
     experts,
@@ -49,6 +50,7 @@ def _faults_in(*subjects: ModuleType) -> list[Fault]:
 
 FEATURES = (
     CORE,
+    IMAGE_HANDOVER,
     REUSE,
     *_faults_in(sampling, speculation, preemption, prefix_cache, batching, hybrid, nan, http),
     *_faults_in(fused_kernel, windows, experts, flat_input, rope, images, quantization, refused),

@@ -7,17 +7,20 @@ from ...scoring.params import ScoringParams
 from ..arrays import feature as arrays
 from ..http import request as http
 from ..patching import plan
+from ..patching.hooks import Call
 from ..wire.extra_args import scoring_params_of
-from .refusal import Refusal
+from .refusal import NEEDS_A_WHOLE_PROMPT, Refusal
 
 
-def check(processor: Any, request: Any) -> None:
-    vocab_size = processor.model_config.get_vocab_size()
+def admit(call: Call, processor: Any) -> Any:
+    """Refuses a scored request that cannot be served."""
+    request, vocab_size = call(), processor.model_config.get_vocab_size()
     if scoring := scoring_params_of(request.sampling_params, vocab_size):
         if why := _why_invalid(processor, request, vocab_size):
             raise Refusal(why, request=request)
         _check_entries(request)
         check_size(scoring, len(request.prompt_token_ids), request.sampling_params.n, request)
+    return request
 
 
 def _why_invalid(processor: Any, request: Any, vocab_size: int) -> str | None:
@@ -26,7 +29,7 @@ def _why_invalid(processor: Any, request: Any, vocab_size: int) -> str | None:
     if (prompt := request.prompt_token_ids) is None:
         return "prompt_logprobs needs a prompt of text or token ids, not of embeddings."
     if request.resumable:
-        return "prompt_logprobs needs the whole prompt at once, not a stream of inputs."
+        return NEEDS_A_WHOLE_PROMPT
     if min(prompt, default=0) < 0:  # it would come back as a target, and crash the detokenizer
         return f"prompt_logprobs cannot score the negative token id {min(prompt)}."
     # vLLM holds these ids against the tokenizer, which may have more than the model.

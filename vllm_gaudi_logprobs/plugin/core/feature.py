@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Any
 
 from ..patching.feature import Feature
@@ -31,7 +30,6 @@ from ..patching.seams import (
 if TYPE_CHECKING:
     from .keeper import ScoreKeeper
 
-_LLM_ENGINE = "vllm.v1.engine.llm_engine:LLMEngine"
 _SEAMS: Seams = {
     # In every process.
     "vllm.config.vllm:VllmConfig": """cache_config compilation_config model_config
@@ -84,14 +82,10 @@ _SEAMS: Seams = {
     "vllm.v1.engine:FinishReason": "ERROR",
     # In the front end.
     INPUTS: "cache_config model_config",
-    ASYNC_LLM: "engine_core model_config",
-    _LLM_ENGINE: "engine_core",
-    "vllm.v1.engine.core_client:EngineCoreClient": """add_request(request)
-        add_request_async(request)""",
-    "vllm.v1.engine:EngineCoreRequest": """abort_immediately mm_features prompt_token_ids request_id
-        resumable sampling_params""",
+    ASYNC_LLM: "model_config",
+    "vllm.v1.engine:EngineCoreRequest": "prompt_token_ids resumable sampling_params",
     "vllm.outputs:RequestOutput": "kv_transfer_params outputs prompt_logprobs request_id",
-    "vllm.outputs:CompletionOutput": "finish_reason stop_reason",
+    "vllm.outputs:CompletionOutput": "finish_reason index stop_reason token_ids",
     "vllm.exceptions": "VLLMValidationError",
 }
 
@@ -130,64 +124,7 @@ CORE.delegate(KV_CONNECTOR, "get_num_new_matched_tokens", f"{_KEEPER}.get_num_ne
 CORE.delegate(SCHEDULER, "schedule", f"{_KEEPER}.schedule")
 CORE.delegate(SCHEDULER, "update_from_output", f"{_KEEPER}.update_from_output")
 
-
-@CORE.around(INPUTS, "process_inputs")
-def admit(call: Call, processor: Any) -> Any:
-    """Refuses a scored request that cannot be served."""
-    from . import admission
-
-    admission.check(processor, request := call())
-    return request
-
-
-@CORE.around(_LLM_ENGINE, "add_request")
-def hand_over_images(call: Call, engine: Any) -> Any:
-    """Sends a refused request's images to the engine, whose cache must match the front end's."""
-    from .refusal import Refusal
-
-    try:
-        return call()
-    except Refusal as refusal:
-        if images := refusal.take_images():
-            engine.engine_core.add_request(images)
-        raise
-
-
-@CORE.around(ASYNC_LLM, "add_request")
-async def hand_over_images_async(
-    call: Call, engine: Any, request_id: str, prompt: Any, params: Any
-) -> Any:
-    """Sends a refused request's images to the engine, whose cache must match the front end's."""
-    from ..wire.extra_args import scoring_params_of
-    from .refusal import Refusal
-
-    # vLLM renders a stream in a task of its own, where a refusal would lose the images.
-    if isinstance(prompt, AsyncGenerator) and scoring_params_of(
-        params, engine.model_config.get_vocab_size()
-    ):
-        raise Refusal("prompt_logprobs needs the whole prompt at once, not a stream of inputs.")
-    try:
-        return await call()
-    except Refusal as refusal:
-        if images := refusal.take_images():
-            await engine.engine_core.add_request_async(images)
-        raise
-
-
-@CORE.around("vllm.entrypoints.llm:OfflineInferenceMixin", "_run_engine")
-def raise_after_the_batch(call: Call, llm: Any) -> Any:
-    """Makes `LLM` raise `ScoringError` if a prompt of the batch got no scores."""
-    from . import failures
-
-    failures.check_batch(outputs := call())
-    return outputs
-
-
-@CORE.around(ASYNC_LLM, "generate")
-def raise_for_one_request(call: Call, engine: Any, prompt: Any, sampling_params: Any) -> Any:
-    """Makes `AsyncLLM.generate` raise `ScoringError` if its prompt gets no scores."""
-    from ..wire.extra_args import scoring_params_of
-    from . import failures
-
-    is_scored = scoring_params_of(sampling_params, engine.model_config.get_vocab_size())
-    return failures.check_stream(call()) if is_scored else call()
+_LLM = "vllm.entrypoints.llm:OfflineInferenceMixin"
+CORE.delegate(INPUTS, "process_inputs", f"{__package__}.admission:admit")
+CORE.delegate(_LLM, "_run_engine", f"{__package__}.failures:raise_after_the_batch")
+CORE.delegate(ASYNC_LLM, "generate", f"{__package__}.failures:raise_for_one_request")

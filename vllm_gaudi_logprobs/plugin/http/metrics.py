@@ -7,6 +7,7 @@ several API servers, prometheus_client adds their counts up.
 import asyncio
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -18,7 +19,9 @@ from ...log import report
 from ...scoring.failure import Failure
 from ..core.refusal import Refusal
 from ..wire.reuse_state import ReuseState
-from .feature import STATUS_METHOD
+from ..wire.status import STATUS_METHOD, EngineStatus
+
+_Series = tuple[Gauge, tuple[str, ...]]  # with its labels after the engine
 
 _SCORERS = ("fused", "plain")
 _SCRAPE_WAIT_SECONDS = 2  # an engine answers between steps; a busy one shows its last answer
@@ -34,6 +37,10 @@ class _Metrics:
         self.known_fault = gauge(
             "known_fault", "1 if the model has this fault.", ["engine", "fault", "effect"]
         )
+        self.attention_check = gauge(
+            "attention_check", "1 for a start-up check's result.", ["engine", "kind", "result"]
+        )
+        self.quantized = gauge("quantized", "1 if the model uses this.", ["engine", "method"])
         self.pending_bytes = gauge(
             "pending_bytes", "Results admitted and not yet sent.", multiprocess_mode="livesum"
         )
@@ -70,11 +77,12 @@ def count_refusal(refusal: Refusal) -> None:
 
 
 class Gauges:
+    """Those that only an engine knows."""
+
     def __init__(self, engine: Any) -> None:
         self._engine = weakref.proxy(engine)
         self._asking: asyncio.Future[Any] | None = None
-        self._reasons: dict[str, str] = {}  # as last shown for each engine
-        self._faults: dict[str, dict[str, str]] = {}  # all that each engine has had
+        self._series: defaultdict[str, set[_Series]] = defaultdict(set)  # each engine's so far
 
     async def refresh(self) -> None:
         metrics()
@@ -87,20 +95,30 @@ class Gauges:
             await asyncio.wait([self._asking], timeout=_SCRAPE_WAIT_SECONDS)
 
     async def _ask(self, identity: bytes) -> None:
-        answer, engine = {}, str(int.from_bytes(identity, "little"))
+        status: EngineStatus | None = None
+        engine = str(int.from_bytes(identity, "little"))
         with suppress(Exception):  # the engine is dead, or lacks the plugin
             call = self._engine.engine_core._call_utility_async
-            answer = await call(STATUS_METHOD, engine=identity)
+            status = await call(STATUS_METHOD, engine=identity)
+        scorer = status and status["scorer"]
         for name in _SCORERS:
-            metrics().active.labels(engine, name, __version__).set(name == answer.get("scorer"))
-        metrics().cache_bytes.labels(engine).set(answer.get("cache_bytes", 0))
-        if reason := answer.get("reuse"):
-            if self._reasons.get(engine, reason) != reason:  # the model was swapped
-                metrics().reuse_enabled.remove(engine, self._reasons[engine])
-            self._reasons[engine] = reason
-            metrics().reuse_enabled.labels(engine, reason).set(reason == ReuseState.ON.label)
-        if (faults := answer.get("known_faults")) is not None:
-            # After a model swap, the faults of the earlier model go to 0.
-            self._faults[engine] = self._faults.get(engine, {}) | faults
-            for name, effect in self._faults[engine].items():
-                metrics().known_fault.labels(engine, name, effect).set(name in faults)
+            metrics().active.labels(engine, name, __version__).set(name == scorer)
+        metrics().cache_bytes.labels(engine).set(status["cache_bytes"] if status else 0)
+        if status:
+            self._describe_the_model(engine, status)
+
+    def _describe_the_model(self, engine: str, status: EngineStatus) -> None:
+        gauges = metrics()
+        now: dict[_Series, bool] = {
+            (gauges.reuse_enabled, (status["reuse"],)): status["reuse"] == ReuseState.ON.label,
+            **{(gauges.known_fault, pair): True for pair in status["known_faults"].items()},
+            **{(gauges.attention_check, pair): True for pair in status["attention_checks"].items()},
+            **{(gauges.quantized, (method,)): True for method in status["quantization"]},
+        }
+        for gauge, labels in self._series[engine] - now.keys():  # the model was swapped
+            gauge.labels(engine, *labels).set(0)
+            if gauge is gauges.reuse_enabled:  # there, 0 would still name a reason
+                gauge.remove(engine, *labels)
+        for (gauge, labels), value in now.items():
+            gauge.labels(engine, *labels).set(value)
+        self._series[engine] = set(now)
