@@ -46,7 +46,7 @@ def _on_a_small_scale():
     if not ON_A_CARD:
         from habana_frameworks.torch.kernels import FusedSDPA
 
-        FusedSDPA.fast_keys = 600
+        FusedSDPA.many_keys = 601
 
 
 # A family with the fault, and what becomes of PROMPT if the fault is neither mended nor refused.
@@ -171,7 +171,7 @@ def test_llama_4_is_not_weighed_twice_by_a_release_that_has_mended_it(tmp_path):
 def _with_a_kernel_that_keeps_sinks():
     from habana_frameworks.torch.kernels import FusedSDPA
 
-    FusedSDPA.keeps_sinks = True
+    FusedSDPA.faults -= {"ignores sinks"}
 
 
 @modelled

@@ -6,6 +6,8 @@ from functools import partial
 import torch
 from torch.nn import functional
 
+from .fused_sdpa import FusedSDPA  # noqa: F401
+
 _ACTIVATIONS = {"silu": functional.silu, "gelu": partial(functional.gelu, approximate="tanh")}
 
 
@@ -14,36 +16,6 @@ class FusedRMSNorm:
     def apply(x, weight, eps):
         wide = x.float()
         return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
-
-
-class FusedSDPA:
-    """Attention as torch defines it, with the faults reported of Gaudi software 1.24.1.
-
-    It ignores the window and the sinks, and its fast softmax goes wrong over many keys. A causal
-    call without a mask is plain only if it is a square. Only a runner that lacks a workaround makes
-    another; this assumes that the kernel then aligns the first query with the first key.
-    """
-
-    keeps_sinks = False  # a test may model a kernel that applies them, as gpt-oss defines them
-    fast_keys = 32767  # a test may lower it
-
-    @classmethod
-    def apply(cls, query, key, value, mask, dropout, is_causal, scale, *options):
-        sinks = options[7] if options[7:] and cls.keeps_sinks else None
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-        scores = query.float() @ key.float().mT * (scale or query.shape[-1] ** -0.5)
-        if options[:1] == ("fast",) and key.shape[-2] > cls.fast_keys:
-            scores = scores.clamp(max=1)  # the real error is unknown, but it hits dominant keys
-        if mask is not None:
-            scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-        if is_causal:
-            seen = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-            scores = scores.where(seen, -torch.inf)
-        total = scores.logsumexp(-1, keepdim=True)
-        if sinks is not None:
-            total = total.logaddexp(sinks.float().view(-1, 1, 1))
-        total = total.where(total != -torch.inf, 0)  # a row of padding sees nothing, and gives 0
-        return ((scores - total).exp() @ value.float()).to(query.dtype)
 
 
 class RotaryPosEmbeddingMode(enum.Enum):
@@ -72,7 +44,8 @@ def mixture_of_experts(
     experts_min: int,
     experts_max: int,
 ) -> torch.Tensor:
-    assert permuted_weights, "the stand-in has no other form"
+    if not permuted_weights:
+        w12, w3 = ([weight.T for weight in side] for side in (w12, w3))
 
     def expert(index, x):
         gate, up = functional.linear(x, w12[index].float()).chunk(2, dim=-1)
