@@ -20,6 +20,7 @@ import numpy as np
 from vllm_gaudi_logprobs import cli
 from vllm_gaudi_logprobs.cli.score import models
 from vllm_gaudi_logprobs.cli.score.outcomes import Array, Scores
+from vllm_gaudi_logprobs.cli.status import Status
 
 TOP, VOCABULARY = 20, 100_000
 TOKEN_BYTES = 4 * (2 * TOP + 5)
@@ -37,7 +38,8 @@ def run(arguments: list[str]) -> float:
     """The process's peak memory, in MiB."""
     model = SimpleNamespace(name="random", checkpoint="random", url=None, route="none")
     model.longest_prompt = model.default_window = 4096
-    model.concurrency, model.head_size, model.known_faults = 32, None, []
+    model.concurrency, model.head_size, model.server = 32, None, None
+    model.status, model.versions = Status(), {}
     model.score = random_scores
     model.tokenizer = SimpleNamespace(tokenize=lambda *_: [], detokenize=lambda _: "")
     models.connect = lambda *_: model

@@ -7,6 +7,8 @@ from tests.support.models import Checkpoint, rounded_copy
 from vllm_gaudi_logprobs.cli import main, text
 from vllm_gaudi_logprobs.client import connection
 
+NOW = "2027-05-09T12:00:00+00:00"  # so that two runs have equal summaries
+
 
 @pytest.fixture
 def command(capsys, monkeypatch):
@@ -15,6 +17,8 @@ def command(capsys, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("vllm_gaudi_logprobs.cli.local.has_hpu", lambda: False)
     monkeypatch.setattr(connection, "_PAUSES", (0, 0, 0))
+
+    monkeypatch.setattr("vllm_gaudi_logprobs.cli.score.plan._now", lambda: NOW)
 
     def run(*arguments):
         code = main([*map(str, arguments), "--json"])

@@ -33,6 +33,8 @@ class FakeServer(ThreadingHTTPServer):
         # By path: a status, or a function from the body to one. 0 hangs up.
         self.statuses = {} if arrays else {ARRAYS: 404}
         self.spoil_scores = self.spoil_reused = lambda scores: scores
+        self.spoil_decode = lambda scores, length, prompts: scores  # its context, and its batch
+        self.version, self.max_logprobs = "0.26.0", 1000
         self.spoil_entries = self.spoil_arrays = lambda answer: None
         self.rows_reused, self._blocks, self.lock = 0, set(), threading.Lock()
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
@@ -55,13 +57,20 @@ class FakeServer(ThreadingHTTPServer):
         if path == "/v1/models":
             card = {"id": self.name, "root": self.checkpoint.path, "max_model_len": self.context}
             return {"data": [card | {"owned_by": self.owner}]}
+        if path == "/version":
+            return {"version": self.version}
         if path == "/tokenize":
             return {"tokens": self._tokenize(body)}
         if path == "/detokenize":
             return {"prompt": self.tokenizer.decode(body["tokens"])}
         if path == "/v1/completions":
+            if (k := body.get("logprobs") or body.get("prompt_logprobs", 0)) > self.max_logprobs:
+                raise BadRequest(f"Requested logprobs of {k}, which is greater than max allowed")
             prompts = body["prompt"] if isinstance(body["prompt"][0], list) else [body["prompt"]]
-            choices = [self._choice(prompt, body) for prompt in prompts]
+            if body["max_tokens"] > 1:
+                choices = [self._generated(prompt, body, len(prompts)) for prompt in prompts]
+            else:
+                choices = [self._choice(prompt, body) for prompt in prompts]
             return {"choices": [{"index": i, **choice} for i, choice in enumerate(choices)]}
         return self._arrays(body) if path == ARRAYS else {}
 
@@ -98,6 +107,8 @@ class FakeServer(ThreadingHTTPServer):
             if isinstance(chosen, str):
                 chosen = np.load(io.BytesIO(base64.b64decode(chosen)))
             chosen = torch.tensor(chosen).long()
+            if chosen.shape[1] > self.max_logprobs:
+                raise BadRequest(f"it has more ids, but --max-logprobs allows {self.max_logprobs}")
             if chosen.max() > (most := scores.shape[1] - 1):
                 raise BadRequest(f"prompt_logprob_token_ids: its ids must be from 0 to {most}")
             found = scores.gather(1, chosen.clamp(min=0))
@@ -105,6 +116,21 @@ class FakeServer(ThreadingHTTPServer):
         answer = arrays | {"prompt_token_ids": prompt, "usage": {"prompt_tokens": len(prompt)}}
         self.spoil_arrays(answer)
         return {name: _npy(v) if torch.is_tensor(v) else v for name, v in answer.items()}
+
+    @torch.inference_mode()
+    def _generated(self, prompt, body, prompts):
+        assert len(prompt) + body["max_tokens"] <= self.context
+        new, cache, tokens, tops = prompt, None, [], []
+        for step in range(body["max_tokens"]):
+            output = self.checkpoint.model(torch.tensor([new]), past_key_values=cache)
+            row, cache = output.logits[0, -1].log_softmax(-1), output.past_key_values
+            if step:  # the first token comes from the prefill
+                row = self.spoil_decode(row, len(prompt) + step, prompts)
+            values, ids = (it.tolist() for it in row.topk(body["logprobs"]))
+            new = ids[:1]
+            tokens.append(f"token_id:{ids[0]}")
+            tops.append({f"token_id:{i}": value for i, value in zip(ids, values, strict=True)})
+        return {"logprobs": {"tokens": tokens, "top_logprobs": tops}}
 
     def _choice(self, prompt, body):
         k = body["logprobs" if body.get("echo") else "prompt_logprobs"]

@@ -20,8 +20,8 @@ def test_known_faults_are_read_as_prometheus_writes_them(server):
         gauge.labels(engine, "soft_cap", effect).set(1)
     gauge.labels("0", "of_an_earlier_model", "none").set(0)
     client = Server(Connection(server.url, "NO_KEY"), None)
-    assert client.known_faults() == []
+    assert client.status().known_faults == []
     server.metrics += generate_latest(registry).decode()
-    assert client.known_faults() == [{"fault": "soft_cap", "effect": effect}]
+    assert client.status().known_faults == [{"fault": "soft_cap", "effect": effect}]
     server.statuses = {"/metrics": 404}
-    assert client.known_faults() == []
+    assert client.status().known_faults is None

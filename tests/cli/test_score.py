@@ -195,6 +195,8 @@ def test_an_array_of_the_wrong_shape_is_never_summed(refusal, server, corpus):
         (["--bos-token", "<bos>"], "is 5 tokens, not one"),
         (["--concurrency", 5000], "1024 at most"),
         (["--max-kl", 1], "need --against"),
+        (["--max-document-kl", 1], "need --against"),
+        (["--keep", "id"], "--keep needs --table"),
         (["--model", "huge"], "has no model 'huge'"),
     ],
 )

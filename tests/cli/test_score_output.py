@@ -117,16 +117,16 @@ def test_a_run_that_fills_the_disk_resumes(score, refusal, job, out, tmp_path, m
 KILLED_WHILE_WRITING = """
 import os, signal, sys
 from vllm_gaudi_logprobs.cli import main
-from vllm_gaudi_logprobs.cli.score import folder
-folder._PART_NUMBERS, calls = 1, []
+from vllm_gaudi_logprobs.cli.score import folder, plan
+folder._PART_NUMBERS, calls, plan._now = 1, [], lambda: sys.argv[1]
 os.fsync = lambda file: len(calls) == 2 and os.kill(os.getpid(), signal.SIGKILL) or calls.append(1)
-main(["score", *sys.argv[1:]])
+main(["score", *sys.argv[2:]])
 """
 
 
 def test_a_killed_run_resumes(score, job, out, tmp_path):
     whole = score(*job[:-1], tmp_path / "whole")
-    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, *job])
+    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, whole["date"], *job])
     assert killed.returncode == -9 and len(contents(out)) == 3
     assert list(pd.read_parquet(out)["id"]) == ["doc-0", "doc-2"]
     assert score(*job) == whole and contents(out) == contents(tmp_path / "whole")
@@ -248,7 +248,7 @@ def test_a_folder_of_other_files_is_left_alone(refusal, job, corpus, out):
 
 
 def test_two_runs_cannot_share_a_folder(refusal, job, out):
-    with folder.claimed(out):
+    with folder.locked(out):
         assert "another run is writing" in refusal(*job)
 
 
@@ -261,7 +261,7 @@ def flip_a_byte(part):
 
 def from_the_future(part):
     table = pq.read_table(part)
-    facts = json.dumps({"format_version": 4})
+    facts = json.dumps({"format_version": 5})
     pq.write_table(table.replace_schema_metadata({"vllm_gaudi_logprobs": facts}), part)
 
 
@@ -272,7 +272,7 @@ def from_the_future(part):
         (lambda part: part.write_bytes(part.read_bytes()[:-99]), "if it is damaged"),
         (flip_a_byte, "if it is damaged"),
         (lambda part: shutil.copy(part.with_name("part-000000.parquet"), part), "repeats"),
-        (from_the_future, "format version 4; upgrade"),
+        (from_the_future, "format version 5; upgrade"),
     ],
 )
 def test_a_damaged_folder_gives_no_figure(score, refusal, job, out, damage, cause):

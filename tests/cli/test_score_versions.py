@@ -13,12 +13,14 @@ from vllm_gaudi_logprobs.cli.score.folder import Folder
 
 HERE, KEY = Path(__file__).parent, b"vllm_gaudi_logprobs"
 SMOL = ("--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--window", 48)
+SINCE_4 = ("date", "versions", "plugin_active")
 # The options that saved each folder beside `--top 5`, its scored documents, and its failed ones.
 FOLDERS = {
     "version-1": (("--model", "distilbert/distilgpt2", "--window", 16), 3, []),
     "version-2": ((*SMOL, "--bos", "--skip-failed"), 5, ["greeting"]),
     "version-2-masks": (SMOL, 4, []),  # today's rules read each of its rows differently
     "version-3": ((*SMOL, "--bos", "--skip-failed"), 5, ["call"]),
+    "version-4": ((*SMOL, "--limit", 3), 3, []),
 }
 
 
@@ -53,24 +55,26 @@ def test_it_reports_and_compares_by_its_own_rules(score, tmp_path, name):
         assert (summary["documents"], summary["tokens"]) == (documents, len(logprobs))
         assert [document["id"] for document in summary["failed_documents"]] == failed
     assert compared["perplexity_ratio"] == pytest.approx(1, abs=1e-4) and compared["kl"] < 1e-5
-    assert compared["reference_known_faults"] == ([] if name == "version-3" else None)
+    assert compared["reference_known_faults"] == ([] if name >= "version-3" else None)
+    assert bool(reported["date"]) == bool(compared["reference_date"]) == (name >= "version-4")
     new, old = (Folder(path).origin for path in (tmp_path / "new", saved))
-    assert (new.format_version, new.row_rules) == (3, old.row_rules)
+    assert (new.format_version, new.row_rules) == (4, old.row_rules)
 
 
-def test_an_unfinished_one_resumes_in_its_own_version(score, tmp_path):
-    saved = copy_of("version-1", tmp_path / "saved", rows=1)
-    assert score(*command_of("version-1"), saved)["documents"] == 3
-    ours, kept = pq.read_table(saved), pq.read_table(HERE / "version-1" / "scores")
+@pytest.mark.parametrize("version", [1, 3, 4])
+def test_an_unfinished_one_resumes_in_its_own_version(score, tmp_path, version):
+    saved = copy_of(name := f"version-{version}", tmp_path / "saved", rows=1)
+    assert score(*command_of(name), saved)["documents"] == FOLDERS[name][1]
+    ours, kept = pq.read_table(saved), pq.read_table(HERE / name / "scores")
     assert ours.schema.equals(kept.schema) and ours["token_ids"] == kept["token_ids"]
-    assert Folder(saved).is_finished and Folder(saved).origin.format_version == 1
+    assert Folder(saved).is_finished and Folder(saved).origin.format_version == version
 
 
 def as_version_2(path, **columns):
     """Makes a new folder the first part of an earlier release's."""
     table = pq.read_table(part := path / "part-000000.parquet").slice(0, 1)
     facts = json.loads(table.schema.metadata[KEY]) | {"format_version": 2, "is_last": False}
-    for name in ("later_bos", "known_faults", "row_rules"):
+    for name in ("later_bos", "known_faults", "row_rules", "server_started", "limit", *SINCE_4):
         del facts[name]
     for name, value in columns.items():
         column = pa.array([value], table.field(name).type)
@@ -84,7 +88,7 @@ def test_an_unfinished_one_keeps_its_windows_without_bos(score, server, tmp_path
     flags = (corpus, "--url", server.url, "--window", 30, "--output", tmp_path / "out")
     whole = score(*flags, "--no-bos")
     as_version_2(tmp_path / "out")
-    assert score(*flags) == whole
+    assert score(*flags) == whole | dict.fromkeys([*SINCE_4, "known_faults"])
 
 
 @pytest.mark.parametrize("how", ["its row has a mask", "its turns lay elsewhere"])
@@ -106,8 +110,8 @@ def test_an_unfinished_one_that_reads_differently_is_left_whole(
 
 def test_new_folders_have_the_latest_form(score, server, corpus, tmp_path):
     score(corpus, "--url", server.url, "--output", tmp_path / "out")
-    folders = (tmp_path / "out", HERE / "version-3" / "scores")
+    folders = (tmp_path / "out", HERE / "version-4" / "scores")
     ours, kept = (pq.read_schema(folder / "part-000000.parquet") for folder in folders)
     facts = [json.loads(schema.metadata[KEY]) for schema in (ours, kept)]
     assert ours.equals(kept) and facts[0].keys() == facts[1].keys()
-    assert facts[0]["format_version"] == 3
+    assert facts[0]["format_version"] == 4

@@ -39,7 +39,7 @@ def problems(summary):
 def test_without_a_server(verify, head, tmp_path):
     model = Checkpoint.random(tmp_path, **head)
     code, summary = verify("--model", model.path, "--plot", tmp_path / "errors.png")
-    assert (code, summary["tokens"]) == (0, 2048)
+    assert (code, summary["tokens"], summary["not_checked"]) == (0, 2048, ["server"])
     assert summary["perplexity"] == pytest.approx(summary["reference_perplexity"], rel=1e-5)
     assert summary["largest_error"]["nats"] < 1e-3
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
@@ -371,12 +371,65 @@ def test_the_readable_report_of_a_server_without_the_plugin(server, capsys):
 
 def test_a_known_fault_is_shown_and_leaves_the_verdict_alone(verify, server, capsys):
     server.context = 40
+    server.statuses = {"/metrics": 404}
+    assert verify("--url", server.url)[1]["known_faults"] is None
+    server.statuses = {}
     assert verify("--url", server.url)[1]["known_faults"] == []
     server.metrics += 'gaudi_logprobs_known_fault{effect="all off",engine="0",fault="cap"} 1.0\n'
     code, summary = verify("--url", server.url)
     assert (code, summary["known_faults"]) == (0, [{"fault": "cap", "effect": "all off"}])
     assert main(["verify", "--url", server.url]) == 0
     assert "KNOWN FAULT     cap: all off\n" in capsys.readouterr().out
+
+
+def test_it_shows_what_the_attention_check_found(verify, server, capsys):
+    gauge = 'gaudi_logprobs_attention_check{{engine="{}",kind="{}",result="{}"}} {}.0\n'.format
+    server.context = 40
+    server.metrics += gauge(0, "window", "mended", 1) + gauge(1, "window", "mended", 1)
+    server.metrics += gauge(0, "sinks", "failed", 0)  # of a model that was swapped out
+    checks = verify("--url", server.url)[1]["attention_checks"]
+    assert checks == [{"kind": "window", "result": "mended"}]
+    assert main(["verify", "--url", server.url]) == 0
+    assert "attention check window: mended\n" in capsys.readouterr().out
+
+
+def test_a_quantized_server_gets_a_wider_tolerance(verify, server, llama):
+    def outcome(*flags):
+        code, summary = verify("--url", server.url, *flags)
+        return code, summary["tolerance"], summary["quantized"]
+
+    gauge = 'gaudi_logprobs_quantized{engine="0",method="inc"} 1.0\n'
+    server.context, server.spoil_scores = 30, lambda scores: scores - 0.4
+    server.statuses = {ARRAYS: 404}  # such scores have no proper entropy
+    assert outcome() == (1, 0.5, [])
+    with FakeServer(llama) as other:
+        other.metrics += gauge
+        assert outcome("--reference-url", other.url) == (0, 1, [])
+    server.metrics += gauge
+    assert outcome() == (0, 1, ["inc"]) and outcome("--tolerance", 0.5) == (1, 0.5, ["inc"])
+
+
+def test_it_lists_what_it_did_not_check(verify, server, capsys):
+    always = ["decoding", "quantization"]
+    assert verify("--url", server.url)[1]["not_checked"] == always
+    server.context, server.statuses = 37, {ARRAYS: 404}
+    summary = verify("--url", server.url)[1]
+    assert summary["not_checked"] == ["tile_edges", "reuse", "array_route", *always]
+    assert "tile edge" not in str(summary["cases"]) + verify.func.notes
+    assert main(["verify", "--url", server.url]) == 0
+    assert "compares a server with its own checkpoint" in capsys.readouterr().out
+
+
+def test_reuse_is_not_checked_on_a_server_that_reuses_nothing(verify, server):
+    server.context, server.metrics = 200, VLLM_METRICS
+    assert "reuse" in verify("--url", server.url)[1]["not_checked"]
+
+
+def test_a_refusal_for_drift_ends_it_with_that_message(verify, server):
+    server.statuses = {"/v1/completions": 400, ARRAYS: 404}
+    server.error = {"error": {"message": "The request is refused (drift). Upgrade the plugin."}}
+    code, summary = verify("--url", server.url)
+    assert code == 2 and summary["error"].endswith("(drift). Upgrade the plugin.")
 
 
 def failed(summary):
@@ -392,6 +445,11 @@ def test_reused_rows_are_checked_and_fresh_cases_stay_fresh(verify, server):
         *("repeated", "shared prefix"),
     ]
     assert first["plugin"]["rows_reused"] == second["plugin"]["rows_reused"] == 3 * 640 + 128
+
+
+def list_the_targets_first(answer):
+    ids = answer["top_token_ids"]
+    ids[:, :1] = torch.tensor(answer["prompt_token_ids"][-len(ids) :])[:, None]
 
 
 def changed(field, change):
@@ -412,6 +470,7 @@ def changed(field, change):
         (changed("prompt_token_id_logprobs", lambda a: a.roll(1, 0)), "chosen ids"),
         (changed("prompt_token_id_logprobs", lambda a: a.clamp(min=-50)), "chosen ids"),
         (changed("prompt_token_id_logprobs", lambda a: a - 0.1), "for a chosen id and another"),
+        (list_the_targets_first, "as the target and another"),
         (changed("entropy", lambda a: a / 0.693), "the entropies of tokens"),
         (changed("entropy", lambda a: a * torch.nan), "the entropies of tokens"),
         (changed("prompt_token_ids", lambda ids: ids[1:]), "is not the prompt"),

@@ -13,7 +13,9 @@ from tests.cli import chat, oracle
 from tests.runner.environment import ARRAYS, LAZY
 from tests.runner.server import Server
 from tests.support.models import Checkpoint, prompt_of, rounded_copy
+from vllm_gaudi_logprobs import __version__
 from vllm_gaudi_logprobs.cli import client, main, text
+from vllm_gaudi_logprobs.cli.score.folder import Folder
 
 GPT2 = "distilbert/distilgpt2"
 WINDOW, STRIDE = 400, 300
@@ -58,6 +60,30 @@ def test_a_rounded_copy_is_as_far_away_as_transformers_finds(run, tmp_path):
     _, bound, covered, _ = oracle.divergences(exact, coarse, texts, WINDOW, STRIDE, top=20)
     assert served["covered_mass"] == pytest.approx(covered.mean().item(), abs=0.01)
     assert served["kl"] == pytest.approx(bound.mean().item(), rel=0.1 if HAS_ROUTE else 0.6)
+
+
+def test_a_server_that_ignores_its_window_in_a_decode_fails(run, tmp_path, capsys):
+    """Every layer has a window. The prompt scores are right, and so are decodes within it."""
+    model = Checkpoint.random(tmp_path / "model", "mistral", sliding_window=128)
+    found = {}
+    with Server(model.path, env=LAZY | ARRAYS) as server:
+        for length in (100, 600):
+            corpus = chat.write(tmp_path / f"{length}.jsonl", [{"input_ids": prompt_of(length)}])
+            saved = tmp_path / f"saved-{length}"
+            run("score", corpus, "--model", model.path, "--output", saved, "--window", 1000)
+            flags = ["score", corpus, "--url", server.url, "--against", saved, "--max-kl", 0.01]
+            code = main([*map(str, flags), "--require-plugin", "--json"])
+            found[length] = code, json.loads(capsys.readouterr().out)
+        assert run(*flags, "--no-decoding")["not_checked"] == ["chat_template", "decoding"]
+        run("score", corpus, "--url", server.url, "--output", tmp_path / "own")
+        own = run(*flags[:4], "--against", tmp_path / "own", "--no-decoding")
+    print(found)
+    (short_code, short), (long_code, long) = found.values()
+    assert short_code == 0 and 0 < short["decoding_kl"] < 0.002
+    assert long_code == 1 and long["kl"] < 0.002 and long["worst_decoding"]["prefix_tokens"] > 128
+    assert long["versions"]["vllm"].startswith(importlib.metadata.version("vllm")[:5])
+    assert long["versions"]["plugin"] == __version__ and long["not_checked"] == ["chat_template"]
+    assert "anything" in own["not_checked"] and Folder(tmp_path / "own").origin.server_started
 
 
 def assert_saved(folder, model, rows, window, stride, bos=chat.BOS):

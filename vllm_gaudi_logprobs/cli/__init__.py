@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
-from . import verify
 from .errors import fail, needs_extra, note
 
 _URL = "its API key is read from VLLM_API_KEY"
@@ -33,7 +32,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     about = "Compare prompt logprobs with a reference. Exit 0: agree; 1: differ; 2: could not run."
     _verify_options(command("verify", about))
-    about = "Score a corpus. Exit 0: done; 1: fails --max-kl; 2: could not finish."
+    about = (
+        "Score a corpus. Exit 0: done; 1: fails a limit or --require-plugin; 2: could not finish."
+    )
     _score_options(command("score", about))
 
     options = parser.parse_args(arguments)
@@ -48,6 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         if options.command == "verify":
+            from . import verify  # it needs requests and numpy, which `doctor` does not
+
             code = verify.run(options)
         else:
             with needs_extra("score"):
@@ -67,7 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _verify_options(parser: argparse.ArgumentParser) -> None:
     option = partial(parser.add_argument, action=_Store)
     option("--url", help=f"check this running server; {_URL}")
-    option("--model", help=f"default: {verify.DEFAULT_MODEL}, or the server's first model")
+    option("--model", help="default: the server's first model, or without --url a small one")
     option("--text-file", type=Path, metavar="FILE", help="score this, not the built-in text")
     option(
         "--reference-url",
@@ -85,7 +88,7 @@ def _verify_options(parser: argparse.ArgumentParser) -> None:
         "--tolerance",
         type=_positive,
         metavar="NATS",
-        help="mean error allowed in 16 consecutive tokens (default: 0.5; 1 for FP8; 0.002 in fp32)",
+        help="mean error allowed in 16 consecutive tokens (default: 0.5; quantized 1; fp32 0.002)",
     )
     option("--require-plugin", action="store_true", help="exit 1 if the server does not use it")
     option("--plot", type=Path, metavar="FILE", help="draw the error by position")
@@ -102,6 +105,7 @@ def _score_options(parser: argparse.ArgumentParser) -> None:
         choices=("assistant", "last", "all"),
         help="in a conversation, score each assistant turn (default), the last, or every token",
     )
+    option("--limit", type=_at_least(1), metavar="N", help="score only the first N documents")
     option("--window", type=_at_least(2), metavar="N", help="default: the context less one")
     option("--stride", type=_at_least(1), metavar="N", help="default: one less than the window")
     option("--bos", action="store_true", help="start every window with the BOS token")
@@ -111,8 +115,14 @@ def _score_options(parser: argparse.ArgumentParser) -> None:
     option("--skip-failed", action="store_true", help="go on past a document that gets no scores")
     option("--output", type=Path, metavar="DIR", help="save the scores; a second run resumes")
     option("--top", type=_at_least(0), metavar="K", help="best tokens to save (default: 20)")
+    option("--table", type=Path, metavar="FILE", help="a row for each document: .parquet or .jsonl")
+    option("--keep", action="append", default=[], metavar="FIELD", help="copy it into the table")
     option("--against", type=Path, metavar="DIR", help="compare with these saved scores")
-    option("--max-kl", type=_positive, metavar="NATS", help="exit 1 if the mean KL is above this")
+    limit = partial(option, type=_positive, metavar="NATS")
+    limit("--max-kl", help="exit 1 if the mean KL, or the decoding KL, is above this")
+    limit("--max-document-kl", help="exit 1 if any document's mean KL is above this")
+    option("--no-decoding", action="store_true", help="do not check what the server generates")
+    option("--require-plugin", action="store_true", help="exit 1 if the server does not use it")
     option("--plot", type=Path, metavar="FILE", help="draw the distribution of the KL")
 
 

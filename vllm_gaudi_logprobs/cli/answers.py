@@ -1,15 +1,10 @@
 """Reads the scores out of a server's answers, and checks their form."""
 
-import base64
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..client.errors import Malformed as Malformed
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
@@ -21,20 +16,6 @@ class Position:
     top: Sequence[tuple[int, float]]  # id and logprob, in the order given
     entropy: float | None = None
     chosen: Sequence[tuple[int, float]] = ()  # id and logprob, for the ids that were asked for
-
-
-def array_field(answer: Any, field: str, code: str, *shape: int) -> "NDArray[Any]":
-    """A base64 `.npy` field. `code` is "f" for float32, or "i" for int32."""
-    from numpy.lib.format import read_array  # a plain install lacks numpy
-
-    try:
-        values: NDArray[Any] = read_array(io.BytesIO(base64.b64decode(answer[field])))
-    except Exception as error:  # numpy's parser of headers lets several kinds through
-        raise Malformed(f"the answer has no readable {field} ({error!r})") from error
-    found, wanted = (values.dtype.str, values.shape), (f"<{code}4", shape)
-    if found != wanted:
-        raise Malformed(f"{field} has {values.size} values as {found}, not as {wanted}")
-    return values
 
 
 def positions(choice: Any, prompt: Sequence[int], k: int, echo: bool) -> list[Position]:

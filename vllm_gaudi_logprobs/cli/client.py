@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 from ..client.arrays import ARRAY_ROUTE, Client
@@ -11,16 +10,11 @@ from ..client.connection import Connection
 from ..client.errors import HttpFailure
 from .errors import CannotRun, note
 from .metrics import Sample, samples
+from .status import Status
 
 COMPLETIONS = "/v1/completions"
 TOKEN_ROUTE = "/inference/v1/generate"
-
-
-@dataclass(frozen=True)
-class Plugin:
-    active: bool
-    scorer: str | None
-    rows_reused: int
+KNOWN_FAULT, _DRIFT = "known_fault", "refused (drift)"  # in a refusal's message
 
 
 class Server:
@@ -62,17 +56,27 @@ class Server:
         self, prompts: Sequence[Sequence[int]], k: int, echo: bool, **fields: Any
     ) -> list[Any]:
         """One choice for each prompt, from one request if the server takes that."""
-        # vLLM's Rust front end takes a list of ids, but no list of such lists.
-        if self.is_rust and len(prompts) > 1:
-            with ThreadPoolExecutor(len(prompts)) as pool:
-                asked = [pool.submit(self.complete, [p], k, echo, **fields) for p in prompts]
-            return [choice for future in asked for choice in future.result()]
-        fields["prompt"] = prompts[0] if len(prompts) == 1 else prompts
-        fields |= {"max_tokens": 1, "temperature": 0}
         fields |= {"echo": True, "logprobs": k} if echo else {"prompt_logprobs": k}
         if echo or self.is_rust:  # these name a token by its text otherwise
             fields["return_tokens_as_token_ids"] = True
-        choices = self._post(COMPLETIONS, "choices", **fields)
+        return self._choices(prompts, fields | {"max_tokens": 1})
+
+    def continue_greedily(
+        self, prompts: Sequence[Sequence[int]], steps: int, k: int, **fields: Any
+    ) -> list[Any]:
+        """Like `complete`, with the top k logprobs of each generated token."""
+        fields |= {"max_tokens": steps, "logprobs": k, "return_tokens_as_token_ids": True}
+        # A checkpoint's generation config may set a penalty, which prompt scores do not have.
+        return self._choices(prompts, fields | {"ignore_eos": True, "repetition_penalty": 1.0})
+
+    def _choices(self, prompts: Sequence[Sequence[int]], fields: dict[str, Any]) -> list[Any]:
+        # vLLM's Rust front end takes a list of ids, but no list of such lists.
+        if self.is_rust and len(prompts) > 1:
+            with ThreadPoolExecutor(len(prompts)) as pool:
+                sent = [pool.submit(self._choices, [prompt], fields) for prompt in prompts]
+            return [choice for future in sent for choice in future.result()]
+        prompt = prompts[0] if len(prompts) == 1 else prompts
+        choices = self._post(COMPLETIONS, "choices", prompt=prompt, temperature=0, **fields)
         if len(choices) != len(prompts):
             raise CannotRun(f"{self.url} gave {len(choices)} choices for {len(prompts)} prompts")
         return sorted(choices, key=lambda choice: choice["index"])
@@ -90,14 +94,11 @@ class Server:
                 "with --enable-scale-out, or without VLLM_USE_RUST_FRONTEND"
             ) from error
 
-    def arrays(self, prompt: Sequence[int], k: int, **fields: Any) -> Any:
-        return self._post(ARRAY_ROUTE, None, prompt=prompt, prompt_logprobs=k, **fields)
-
     def has_array_route(self) -> bool:
         try:
             self._post(ARRAY_ROUTE, None, prompt=[1, 1], prompt_logprobs=0)
         except HttpFailure as error:
-            if is_known_fault(error):  # the route itself refused, and perhaps only this length
+            if is_refused_as_wrong(error):  # by the route itself, and perhaps at this length only
                 return True
             if error.status not in (400, 401, 403, 404, 405, 501):
                 raise
@@ -106,32 +107,17 @@ class Server:
             return False
         return True
 
-    def plugin(self) -> Plugin | None:
-        """What /metrics says of the plugin; None if it is unreadable or cannot tell."""
-        if self.is_rust:
-            return None
-        page = self._metrics()
-        active = [sample for sample in _named(page, "active") if sample.value]
-        if not active and not any(sample.name.startswith("vllm:") for sample in page):
-            return None
-        scorers = {sample.labels.get("scorer", "") for sample in active}  # engines may differ
-        reused = sum(sample.value for sample in _named(page, "rows_reused_total"))
-        return Plugin(bool(active), ",".join(sorted(scorers)) or None, int(reused))
+    def status(self) -> Status:
+        return Status() if self.is_rust else Status.of(self.metrics())
 
-    def known_faults(self) -> list[dict[str, str]]:
-        """Each fault once, however many engines announce it. Empty if /metrics is unreadable."""
-        raised = [sample for sample in _named(self._metrics(), "known_fault") if sample.value]
-        effects = {it.labels.get("fault", ""): it.labels.get("effect", "") for it in raised}
-        return [{"fault": fault, "effect": effect} for fault, effect in sorted(effects.items())]
-
-    def reuse(self) -> dict[str, Any] | None:
-        """Whether every engine reuses scores, and if not, why; None if /metrics does not say."""
-        if not (engines := _named(self._metrics(), "reuse_enabled")):
+    def vllm_version(self) -> str | None:
+        try:
+            return str(self._connection.call("/version", "version"))
+        except CannotRun:
             return None
-        lowest = min(engines, key=lambda sample: sample.value)
-        return {"enabled": bool(lowest.value), "reason": lowest.labels.get("reason", "")}
 
-    def _metrics(self) -> list[Sample]:
+    def metrics(self) -> list[Sample]:
+        """Empty if /metrics is unreadable."""
         try:
             return samples(self._connection.read("/metrics").decode(errors="replace"))
         except CannotRun:
@@ -141,13 +127,10 @@ class Server:
         return self._connection.call(path, field, {"model": self.model, **body})
 
 
-def is_known_fault(error: Exception) -> bool:
-    """Whether the server refused a request because its model would score it wrongly."""
-    return isinstance(error, HttpFailure) and error.status == 400 and "known_fault" in str(error)
-
-
-def _named(page: list[Sample], name: str) -> list[Sample]:
-    return [sample for sample in page if sample.name == f"gaudi_logprobs_{name}"]
+def is_refused_as_wrong(error: Exception, causes: Sequence[str] = (KNOWN_FAULT, _DRIFT)) -> bool:
+    """Whether the plugin refused a request because its scores would be wrong, or might be."""
+    is_refusal = isinstance(error, HttpFailure) and error.status == 400
+    return is_refusal and any(cause in str(error) for cause in causes)
 
 
 def _for_the_api(message: Any) -> Any:

@@ -1,12 +1,13 @@
 """What the commands' `--plot` options share."""
 
 import os
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .errors import CannotRun, needs_extra
+from .errors import CannotRun, needs_extra, printable
 
 
 def check(path: Path, extra: str) -> None:
@@ -20,10 +21,13 @@ def check(path: Path, extra: str) -> None:
 
 
 @contextmanager
-def axes(path: Path) -> Iterator[Any]:
+def axes(path: Path, caption: Sequence[str] = ()) -> Iterator[Any]:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 4), layout="constrained")
+    lines = [line for text in caption for line in textwrap.wrap(printable(text), 130)]
+    figure = Figure(figsize=(9, 4 + 0.15 * len(lines)), layout="constrained")
+    if lines:
+        figure.supxlabel("\n".join(lines), x=0.01, ha="left", fontsize="small", parse_math=False)
     yield figure.subplots()
     figure.legend(loc="outside upper center", ncols=3)
     with path.open("wb") as file:  # given a name without a suffix, matplotlib would add one

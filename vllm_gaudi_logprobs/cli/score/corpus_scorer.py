@@ -11,15 +11,16 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..client import is_known_fault
+from ..client import is_refused_as_wrong
+from ..contradictions import contradict
 from ..errors import CannotRun, Unscorable, describe, note
 from . import divergence
 from .contents import Conversation
 from .corpus import Document
-from .encoder import Encoded, Encoder, Habits
+from .encoder import Encoded, Encoder, TokenizerProbe
 from .models import Model
 from .outcomes import Array, FailedDocument, Outcome, ScoredDocument, Scores
-from .stored import VERSION, Origin
+from .stored import ROW_RULES, Origin
 from .windows import Window, windows
 
 A = TypeVar("A")
@@ -29,6 +30,8 @@ B = TypeVar("B")
 _SIZE_FOR_A_THREAD = 4096
 _CROWD = 32  # whatever --concurrency is now, the saved run may have had this many
 _DATE = re.compile(r"\d+|\w+day|(Jan|Feb|Mar|Apr|May|Ju[nl]|Aug|Sep|Oct|Nov|Dec)[a-z]*")
+# In vLLM's and the plugin's refusals of more logprobs than the server's settings allow.
+_SERVER_LIMIT = re.compile("--max-logprobs|greater than max allowed|_MAX_ENTRIES|_MAX_HOST_MB")
 _NOTHING = Encoded(np.empty(0, np.int32), np.empty(0, np.int32))
 
 
@@ -52,29 +55,35 @@ class DocumentFailed(CannotRun):
     """The model gave no scores for a document, and the run stops there."""
 
 
-_Piece = tuple[Task, Encoded, Window | None]  # a document with nothing to score has no window
+_Job = tuple[Task, Encoded, Window | None]  # a document with nothing to score has no window
 
 
 class CorpusScorer:
     def __init__(
-        self, model: Model, origin: Origin, habits: Habits, skip_failed: bool, no_bos: bool
+        self, model: Model, origin: Origin, probe: TokenizerProbe, skip_failed: bool, no_bos: bool
     ) -> None:
         self._model, self._origin, self._skip = model, origin, skip_failed
-        has_saved_rules = origin.against or origin.row_rules < VERSION
+        has_saved_rules = origin.against or origin.row_rules < ROW_RULES
         is_settled = no_bos or origin.later_bos is not None or has_saved_rules
-        self._doubt = None if is_settled else habits.doubt
-        self._encoder = Encoder(model.tokenizer, habits, origin.turns, origin.bos)
+        self._doubt = None if is_settled else probe.doubt
+        self._encoder = Encoder(model.tokenizer, probe, origin.turns, origin.bos)
         self._note_once = cache(note)
+        self._rendered_as_saved: set[bool] = set()  # what the conversations so far have shown
+
+    @property
+    def has_checked_the_template(self) -> bool:
+        """Whether it has rendered conversations, and each as the reference did but for a date."""
+        return self._rendered_as_saved == {True}
 
     def run(
         self, tasks: Iterable[Task], advance: Callable[[float], object]
-    ) -> Iterator[tuple[Task, Outcome]]:
-        """Leaves out the documents that have nothing to score. `advance` is told of bytes done."""
+    ) -> Iterator[tuple[Task, Outcome | None]]:
+        """A document with nothing to score has no outcome. `advance` is told of bytes done."""
         threads = self._model.concurrency
         encoded = _in_order(self._encode, tasks, lambda task: task.document.size, threads)
-        pieces = (piece for pair in encoded for piece in self._pieces(*pair))
+        jobs = (job for pair in encoded for job in self._jobs(*pair))
         whole: Scores | None = None
-        for (task, tokens, window), scores in _in_order(self._score, pieces, _length, threads):
+        for (task, tokens, window), scores in _in_order(self._score, jobs, _length, threads):
             document, count = task.document, len(tokens.positions)
             entries = window.entries if window else slice(0, 0)
             advance(document.size * ((entries.stop - entries.start) / count if count else 1))
@@ -88,6 +97,8 @@ class CorpusScorer:
             elif whole:
                 ids, positions = tokens.token_ids, tokens.positions
                 yield task, ScoredDocument(document.index, document.id, ids, positions, whole)
+            else:
+                yield task, None
             whole = None
 
     def samples(self, row: ScoredDocument) -> Iterator[Sample]:
@@ -99,7 +110,7 @@ class CorpusScorer:
         """The logprobs that the model gives now, with or without other prompts under way."""
 
         def work(sample: Sample) -> Array:
-            return self._ask(sample.prompt, sample.rows, None)[0].logprobs
+            return self.score_rows(sample.prompt, sample.rows, None)[0].logprobs
 
         self._model.forget()
         if not (in_a_crowd and self._model.url):
@@ -138,7 +149,7 @@ class CorpusScorer:
         """The KL is defined only where both models have read the same tokens."""
         saved = Encoded(task.saved.token_ids, task.saved.positions) if task.saved else _NOTHING
         is_chat = isinstance(task.document.content, Conversation)
-        is_earlier = self._origin.row_rules < VERSION
+        is_earlier = self._origin.row_rules < ROW_RULES
         if is_earlier and (is_chat or not task.saved):  # turns were located in another way
             return saved
         ours = self._encoder.encode(task.document.content)
@@ -152,15 +163,18 @@ class CorpusScorer:
         if not fits:
             same = "tokenizer and chat template" if is_chat else "tokenizer"
             raise CannotRun(f"the saved tokens differ from this model's; use the same {same}")
-        if is_chat and task.saved and not is_equal:
-            self._note_once("the chat template differs around the turns; using the saved one")
+        if is_chat and task.saved:
+            if not is_equal:
+                self._note_once("the chat template differs around the turns; using the saved one")
+            if False not in self._rendered_as_saved:
+                self._rendered_as_saved.add(is_equal or self._is_redated(ours, saved))
         return saved
 
     def _windows(self, tokens: Encoded) -> Iterator[Window]:
         origin = self._origin
         return windows(len(tokens.token_ids), tokens.positions, origin.window, origin.stride)
 
-    def _pieces(self, task: Task, tokens: Encoded) -> Iterator[_Piece]:
+    def _jobs(self, task: Task, tokens: Encoded) -> Iterator[_Job]:
         if not len(tokens.positions):
             yield task, tokens, None
         for window in self._windows(tokens):
@@ -171,13 +185,13 @@ class CorpusScorer:
                 )
             yield task, tokens, window
 
-    def _score(self, piece: _Piece) -> Scores | None:
-        task, tokens, window = piece
+    def _score(self, job: _Job) -> Scores | None:
+        task, tokens, window = job
         if window and not task.failure:
             with self._attempt(task):
                 saved = task.saved.scores.rows(window.entries) if task.saved else None
                 saved_ids = saved.top_token_ids if saved else None
-                scores, chosen = self._ask(*self._prompt(tokens, window), saved_ids)
+                scores, chosen = self.score_rows(*self._prompt(tokens, window), saved_ids)
                 if saved and chosen is not None:
                     scores = divergence.compared(scores, chosen, saved, self._model.head_size)
                 best = np.s_[:, : self._origin.top]
@@ -192,7 +206,7 @@ class CorpusScorer:
             prompt[0] = self._origin.later_bos
         return prompt, tokens.positions[window.entries] - window.begin - 1
 
-    def _ask(
+    def score_rows(
         self, prompt: list[int], rows: Array, ids: Array | None
     ) -> tuple[Scores, Array | None]:
         """The scores at these rows, and the logprobs of `ids` there."""
@@ -206,7 +220,10 @@ class CorpusScorer:
         scores.check()
         if ids is None or chosen is None:
             return scores, None
-        scores.check_targets(np.array(prompt)[rows + 1], ids, chosen[kept])
+        # The KL reads only the chosen ids, so it would pass a server that misplaces its targets.
+        targets = np.array(prompt)[rows + 1, None], scores.logprobs[:, None]
+        if contradict(targets, (ids, chosen[kept])):
+            raise Unscorable("two of its scores for one token contradict each other")
         return scores, chosen[kept]
 
     @contextmanager
@@ -215,10 +232,11 @@ class CorpusScorer:
         try:
             yield
         except Exception as error:
+            check_server_limits(error)
             document, cause = task.document, describe(error)
             message = f"cannot score {document.place} (id {document.id!r}): {cause}"
-            # A known fault is the model's, and skipping what it reaches would bias the figure.
-            if not isinstance(error, Unscorable) or is_known_fault(error):
+            # Such a refusal is about the server, and skipping what it hits would bias the figure.
+            if not isinstance(error, Unscorable) or is_refused_as_wrong(error):
                 raise CannotRun(message) from error
             if not self._skip:
                 raise DocumentFailed(f"{message} (--skip-failed goes on without it)") from error
@@ -226,12 +244,21 @@ class CorpusScorer:
             self._note_once(message)
 
 
+def check_server_limits(error: Exception) -> None:
+    """A run whose options do not fit the server's says nothing about the model or the document."""
+    if isinstance(error, Unscorable) and _SERVER_LIMIT.search(str(error)):
+        raise CannotRun(
+            f"{error} (raise the server's --max-logprobs or the setting that it names, or lower "
+            "--top or --window; a comparison has those of its reference)"
+        ) from error
+
+
 def _scored_alike(first: Encoded, second: Encoded | ScoredDocument) -> bool:
     return np.array_equal(first.token_ids[first.positions], second.token_ids[second.positions])
 
 
-def _length(piece: _Piece) -> int:
-    window = piece[2]
+def _length(job: _Job) -> int:
+    window = job[2]
     return window.end - window.begin if window else 0
 
 

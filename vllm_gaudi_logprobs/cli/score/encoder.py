@@ -50,9 +50,6 @@ class TokenizerProbe:
         return f"they cannot start with the tokenizer's {count} tokens" if count > 1 else None
 
 
-Habits = TokenizerProbe
-
-
 class Encoder:
     def __init__(
         self, tokenizer: Tokenizer, probe: TokenizerProbe, turns: str | None, bos: int | None

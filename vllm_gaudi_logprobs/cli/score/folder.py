@@ -120,7 +120,7 @@ class Writer:
 
 
 @contextmanager
-def claimed(path: Path) -> Iterator[Folder]:
+def locked(path: Path) -> Iterator[Folder]:
     """The folder to write to, locked against a second run."""
     try:
         path.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ... import settings
+from ... import __version__, settings
 from ...client.arrays import ARRAY_ROUTE, PromptScores
 from ...client.connection import Connection
 from ...client.errors import Malformed, RequestFailure
@@ -17,6 +17,7 @@ from ...scoring.params import ScoringParams
 from ..answers import positions
 from ..client import COMPLETIONS, TOKEN_ROUTE, Server
 from ..errors import Unscorable, needs_extra, note
+from ..status import Status
 from .outcomes import Array, Scores
 from .tokenizers import LocalTokenizer, ServedTokenizer, Tokenizer
 
@@ -44,7 +45,8 @@ class Model(ABC):
     concurrency = 1
     tokenizer: Tokenizer
     head_size: int | None = None  # until it is known. A chosen id beyond it scores -inf.
-    known_faults: list[dict[str, str]]
+    status: Status  # as the run began
+    versions: dict[str, str | None]  # of vLLM and of the plugin
     _salt: Mapping[str, Any] = {}  # a field of each request, for a server
 
     @abstractmethod
@@ -69,7 +71,7 @@ def connect(url: str, name: str | None, wanted: Wanted, concurrency: int) -> Mod
         f"{server.url} has no {ARRAY_ROUTE}, so {model.route} is used, which "
         f"{' and '.join(losses)}. On Gaudi, `doctor` shows how to turn the route on."
     )
-    if not ((plugin := server.plugin()) and plugin.active):
+    if not ((plugin := model.status.plugin) and plugin.active):
         note("The plugin is not seen there. If that server is on Gaudi, its scores may be wrong.")
     return model
 
@@ -81,7 +83,8 @@ class _Served(Model):
         self.server, self._wanted, self.concurrency = server, wanted, concurrency
         self.name, self.checkpoint, self.url = server.model, server.checkpoint, server.url
         self.longest_prompt = self.default_window = server.longest_prompt
-        self.tokenizer, self.known_faults = ServedTokenizer(server), server.known_faults()
+        self.tokenizer, self.status = ServedTokenizer(server), server.status()
+        self.versions = {"vllm": server.vllm_version(), "plugin": self.status.plugin_version}
 
 
 class _ArrayRoute(_Served):
@@ -165,7 +168,8 @@ class LocalModel(Model):
         self.tokenizer = LocalTokenizer(name, self._model.load_tokenizer)
         extras = wanted.entropy or wanted.m > 0
         self._scorer = LocalScorer(self._model, max(wanted.k, wanted.m), extras)
-        self.head_size, self.known_faults = self._scorer.vocab_size, []
+        self.head_size, self.status = self._scorer.vocab_size, Status(known_faults=[])
+        self.versions = {"vllm": None, "plugin": __version__}
 
     def score(
         self, prompt: Sequence[int], start: int, chosen: Array | None

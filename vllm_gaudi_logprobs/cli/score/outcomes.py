@@ -49,16 +49,6 @@ class Scores:
         if best.max() > 1e-3 or best.min() < _LEAST_BEST:
             raise CannotRun("its scores are not logprobs; is --logprobs-mode set to logits?")
 
-    def check_targets(self, targets: Array, ids: Array, logprobs: Array) -> None:
-        """Each of the [R] targets must have one score, also where it is among the [R, m] ids.
-
-        The KL reads only those ids, so it would pass a server that misplaces its targets.
-        """
-        rows, columns = np.nonzero(ids == targets[:, None])
-        gaps = np.abs(logprobs[rows, columns] - self.logprobs[rows])
-        if (gaps[np.isfinite(gaps)] > 1e-3).any():  # an infinite one shows in the KL
-            raise Unscorable("two of its scores for one token contradict each other")
-
 
 @dataclass(frozen=True)
 class ScoredDocument:

@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import plots
 from ..errors import printable
+from . import verdict
 from .outcomes import Array
 from .totals import EDGES
 
@@ -18,21 +19,62 @@ _BINS_TO_A_BAR = 25
 _FAILURES_SHOWN = 5
 
 
-def show(summary: dict[str, Any], max_kl: float | None, as_json: bool) -> None:
+def show(summary: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(_finite(summary), indent=2))
+        print(json.dumps(finite(summary), indent=2))
         return
     for name, value in _lines(summary):
         print(printable(f"{name:16} {value}"))
-    if max_kl is not None:
-        print(_verdict(summary, max_kl))
+    if summary.get("max_kl") or summary.get("max_document_kl"):
+        print(printable(_verdict(summary)))
 
 
-def _verdict(summary: dict[str, Any], max_kl: float) -> str:
-    if lost := summary["lost_documents"]:
-        return f"FAIL: this model gave no scores for {lost:,} document(s) that the reference scored"
-    verdict = "PASS: the mean KL is within" if summary["ok"] else "FAIL: the mean KL is above"
-    return f"{verdict} {max_kl:g} nats, over {_coverage(summary)}"
+def _verdict(summary: dict[str, Any]) -> str:
+    max_kl, max_document_kl = summary["max_kl"], summary["max_document_kl"]
+    passed = []
+    if max_kl:
+        decoding = "is" if summary["decoding_kl"] is None else "and the decoding KL are"
+        passed.append(f"the mean KL {decoding} within {max_kl:g} nats")
+    if max_document_kl:
+        passed.append(f"each document's KL is within {max_document_kl:g} nats")
+    word, reasons = ("PASS", passed) if summary["ok"] else ("FAIL", list(verdict.failures(summary)))
+    line = f"{word}: {', and '.join(reasons)}, over {_coverage(summary)}"
+    if max_kl and abs(summary["kl"] - max_kl) < 2 * (summary["kl_standard_error"] or 0):
+        line += "; the limit is within two standard errors of the mean, so score more documents"
+    if "anything" in summary["not_checked"]:
+        line += "; but the server was compared with itself"
+    return line
+
+
+def _what_ran(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """For the report and for the plot's caption."""
+    yield "model", f"{_model(summary, summary['model'])} ({summary['route']})"
+    if "reference" in summary:
+        saved = f", saved {summary['reference_date']}" if summary["reference_date"] else ""
+        yield "reference", _model(summary, summary["reference"], "reference_") + saved
+    versions = summary["versions"] or {}
+    software = f"plugin {versions.get('plugin') or 'of unknown version'}"
+    if summary["url"]:
+        state = {True: "active", False: "NOT active", None: "unknown whether it is active"}
+        software += f", {state[summary['plugin_active']]}"
+        software = f"vLLM {versions.get('vllm') or 'of unknown version'}; {software}"
+    yield "versions", software
+    yield "date", summary["date"] or "unknown"
+    part = f"at most the first {summary['limit']:,} documents, " if summary["limit"] else ""
+    yield "corpus", f"{part}sha256 {summary['corpus_sha256']}"
+
+
+def _model(summary: dict[str, Any], name: str, prefix: str = "") -> str:
+    checkpoint, url = summary[f"{prefix}checkpoint"], summary[f"{prefix}url"]
+    source = "" if checkpoint == name else f", from {checkpoint}"
+    return name + source + (f", on {url}" if url else "")
+
+
+def _faults(label: str, faults: list[dict[str, str]] | None) -> Iterator[tuple[str, str]]:
+    if faults is None:
+        yield f"{label.lower()}s", "unknown"
+    for fault in faults or ():
+        yield label, f"{fault['fault']}: {fault['effect']}"
 
 
 def _coverage(summary: dict[str, Any]) -> str:
@@ -41,9 +83,8 @@ def _coverage(summary: dict[str, Any]) -> str:
 
 
 def _lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "model", f"{summary['model']} ({summary['route']})"
-    for fault in summary["known_faults"]:
-        yield "KNOWN FAULT", f"{fault['fault']}: {fault['effect']}"
+    yield from _what_ran(summary)
+    yield from _faults("KNOWN FAULT", summary["known_faults"])
     yield "window", f"{summary['window']:,} tokens, stride {summary['stride']:,}"
     skipped, failed = summary["skipped_documents"], summary["failed_documents"]
     counts = f"{summary['documents']:,} scored, {skipped:,} skipped with nothing to score"
@@ -59,15 +100,20 @@ def _lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "bits per byte", f"{summary['bits_per_byte']:.4f}"
     if "kl" not in summary:
         return
-    yield "reference", f"{summary['reference']}, perplexity {summary['reference_perplexity']:.4f}"
-    for fault in summary["reference_known_faults"] or ():
-        yield "REFERENCE FAULT", f"{fault['fault']}: {fault['effect']}"
-    yield "perplexity ratio", _with_error(summary, "perplexity_ratio")
+    yield from _faults("REFERENCE FAULT", summary["reference_known_faults"])
+    ratio, saved = _with_error(summary, "perplexity_ratio"), summary["reference_perplexity"]
+    yield "perplexity ratio", f"{ratio}, to the reference's {saved:.4f}"
     error = f" +/- {summary['kl_standard_error']:.2g}" if summary["kl_standard_error"] else ""
     yield "mean KL", f"{summary['kl']:.4g}{error} nats, a lower bound from {_coverage(summary)}"
     percentiles = summary["kl_percentiles"].items()
     yield "KL percentiles", ", ".join(f"{name}%: {value:.3g}" for name, value in percentiles)
     yield "top-1 agreement", f"{summary['top1_agreement']:.2%}"
+    if worst := summary["worst_decoding"]:
+        prefixes = f"after prefixes of up to {summary['longest_prefix']:,} tokens"
+        yield "decoding KL", f"{summary['decoding_kl']:.4g} nats, {prefixes}"
+        case = f"{worst['id']}, after {worst['prefix_tokens']:,} tokens"
+        case += ", among others" if worst["together"] else ", alone"
+        yield "worst decoding", f"{case}: {worst['error'] or format(worst['kl'], '.3g')}"
     for place, worst in enumerate(summary["worst_documents"]):
         line = f"{worst['id']}: KL {worst['kl']:.3g} over {worst['tokens']:,} tokens: "
         yield "" if place else "worst documents", line + worst["text"]
@@ -75,6 +121,8 @@ def _lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
         line = f"{worst['id']}, token {worst['position']:,}: KL {worst['kl']:.3g}: "
         line += f"{worst['context']}[[{worst['token']}]]{worst['after']}"
         yield "" if place else "worst tokens", line
+    for place, name in enumerate(summary["not_checked"]):
+        yield "" if place else "NOT CHECKED", verdict.NOT_CHECKED[name]
 
 
 def _with_error(summary: dict[str, Any], name: str) -> str:
@@ -89,7 +137,12 @@ def plot(counts: Array, summary: dict[str, Any], options: Namespace) -> None:
     shown = [edges[used[0]], edges[used[-1] + 1]]
     # A quantized model is often served under its original's name, so the folder is named too.
     title = f"{summary['model']} against {summary['reference']} (saved in {options.against})"
-    with plots.axes(options.plot) as axes:
+    caption = [f"{name}: {value}" for name, value in _what_ran(summary)]
+    if summary["decoding_kl"] is not None:
+        caption.append(f"decoding KL: {summary['decoding_kl']:.3g}")
+    if summary["not_checked"]:
+        caption.append(f"not checked: {', '.join(summary['not_checked'])}")
+    with plots.axes(options.plot, caption) as axes:
         axes.stairs(bars, edges, fill=True)
         for name, value, colour, style in (
             ("mean", summary["kl"], "black", "--"),
@@ -104,10 +157,10 @@ def plot(counts: Array, summary: dict[str, Any], options: Namespace) -> None:
         axes.set_title(textwrap.fill(printable(title), 100), fontsize="medium", parse_math=False)
 
 
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
     """JSON has no infinity."""
     if isinstance(value, dict):
-        return {name: _finite(item) for name, item in value.items()}
+        return {name: finite(item) for name, item in value.items()}
     if isinstance(value, list):
-        return [_finite(item) for item in value]
+        return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

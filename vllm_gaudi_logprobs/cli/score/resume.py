@@ -1,5 +1,6 @@
 """Decides whether this run may continue the one that a folder holds."""
 
+from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from itertools import islice
@@ -7,12 +8,13 @@ from itertools import islice
 import numpy as np
 
 from ..errors import CannotRun, note
+from . import verdict
 from .contents import Conversation
 from .corpus import Corpus, Document
 from .corpus_scorer import CorpusScorer, Sample
 from .folder import Folder
 from .outcomes import Array, ScoredDocument
-from .stored import VERSION, Origin
+from .stored import ROW_RULES, Origin
 
 # A name does not identify the weights: a checkpoint can be overwritten, and on Gaudi, FP8 is often
 # served from the bf16 one. So saved tokens are scored again. The errors are means, in nats a token.
@@ -21,19 +23,33 @@ _MARGIN = 3  # times the noise that the route shows now
 _FEW_TOKENS, _MANY_TOKENS = 256, 32_768  # of prompts, for a first look and to measure the noise
 _MOST_SAMPLES = 256
 _CONVERSATIONS = 32  # so many are rendered again, since a template can be overwritten too
+_FREE = ("url", "date", "versions", "server_started")  # the folder keeps those of its first run
+_IF_KNOWN = ("known_faults", "plugin_active")  # they must match, where both runs could tell
+_ANEW = "give a new folder, or none"
 
 
 def continued(origin: Origin, saved: Origin | None, no_bos: bool) -> Origin:
     """An earlier version's folder keeps its own rules, where no option asks for others."""
-    if not saved or saved.format_version == VERSION:
+    if not saved:
         return origin
-    return replace(
-        origin,
-        format_version=saved.format_version,
-        row_rules=saved.row_rules,
-        later_bos=None if no_bos else saved.later_bos,
-        known_faults=saved.known_faults,
-    )
+    if saved.format_version < ROW_RULES:
+        later_bos = None if no_bos else saved.later_bos
+        origin = replace(origin, row_rules=saved.row_rules, later_bos=later_bos)
+    return replace(origin, format_version=saved.format_version)
+
+
+def check_that_it_can_be_judged(folder: Folder, options: Namespace) -> None:
+    if folder.is_finished and (flag := verdict.limit_flag(options)):
+        raise CannotRun(f"{folder.path} is finished, so {flag} would judge an earlier run; {_ANEW}")
+    if options.require_plugin and folder.origin and not folder.origin.plugin_active:
+        raise CannotRun(f"{folder.path} does not record an active plugin; {_ANEW}")
+
+
+def check_versions(folder: Folder, origin: Origin, options: Namespace) -> None:
+    """A verdict names the server's versions, so it cannot rest on scores that others gave."""
+    saved = folder.origin.versions if folder.origin else None
+    if (flag := verdict.limit_flag(options)) and saved not in (None, origin.versions):
+        raise CannotRun(f"{folder.path} is from {saved}, so {flag} would judge those too; {_ANEW}")
 
 
 def check(folder: Folder, origin: Origin, corpus: Corpus, scorer: CorpusScorer) -> None:
@@ -43,14 +59,16 @@ def check(folder: Folder, origin: Origin, corpus: Corpus, scorer: CorpusScorer) 
         f"{folder.path} is from another corpus, or from an earlier release that read these rows "
         "differently; give a new folder"
     )
-    must_read_alike = saved.row_rules < VERSION and not (folder.is_finished or saved.against)
+    must_read_alike = saved.row_rules < ROW_RULES and not (folder.is_finished or saved.against)
     if must_read_alike and saved.texts_sha256 != origin.texts_sha256:
         raise was_read_otherwise
-    folder.require(**(asdict(origin) | {"url": saved.url}))
+    facts = asdict(origin)
+    unknown = [name for name in _IF_KNOWN if None in (facts[name], getattr(saved, name))]
+    folder.require(**{name: it for name, it in facts.items() if name not in (*_FREE, *unknown)})
     if must_read_alike:
         if not all(scorer.reads_as_saved(*pair) for pair in _saved_documents(folder, corpus)):
             raise was_read_otherwise
-    elif saved.turns and saved.row_rules == VERSION and not saved.against:
+    elif saved.turns and saved.row_rules == ROW_RULES and not saved.against:
         pairs = _saved_documents(folder, corpus)
         chats = (pair for pair in pairs if isinstance(pair[0].content, Conversation))
         if not all(scorer.reads_as_saved(*pair) for pair in islice(chats, _CONVERSATIONS)):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -15,11 +15,13 @@ import pyarrow.parquet as pq
 from ..errors import CannotRun
 from .outcomes import Array, FailedDocument, ScoredDocument, Scores
 
-VERSION = 3
+VERSION = 4
+ROW_RULES = 3  # the version that last changed which of a row's tokens count
 _KEY = b"vllm_gaudi_logprobs"
 _FAILED_KEY = b"vllm_gaudi_logprobs_failed"  # a key of its own, so that any version can have it
 # The version that added each of these to the footer. Version 2 also added the `positions` column.
 _ADDED_IN = {"turns": 2, "bos": 2, "later_bos": 3, "known_faults": 3, "row_rules": 3}
+_ADDED_IN |= dict.fromkeys(("limit", "date", "versions", "plugin_active", "server_started"), 4)
 _COLUMNS = {  # the fields of `Scores`
     "logprobs": pa.list_(pa.float32()),
     "ranks": pa.list_(pa.int32()),
@@ -48,8 +50,13 @@ class Origin:
     turns: str | None  # --turns, if the corpus has a conversation
     bos: int | None  # the token that starts every document, with --bos
     later_bos: int | None  # the token that takes the first place of each later window
-    known_faults: list[dict[str, str]] | None  # that the server announced; None if not recorded
+    known_faults: list[dict[str, str]] | None  # that the server announced; None if that is unknown
     row_rules: int  # the version whose rules read the rows; a comparison takes its reference's
+    limit: int | None  # --limit; the two hashes cover only those documents
+    date: str | None  # when the run began
+    versions: dict[str, str | None] | None  # of vLLM and of the plugin
+    plugin_active: bool | None
+    server_started: float | None  # in seconds since 1970, if /metrics tells
     format_version: int = VERSION
 
     def as_stored(self) -> dict[str, Any]:
@@ -81,17 +88,26 @@ def write(path: Path, rows: Sequence[ScoredDocument], footer: Footer, integer_id
     if footer.failed:
         metadata[_FAILED_KEY] = json.dumps([asdict(document) for document in footer.failed])
     table = pa.table(columns, metadata=metadata)
-    draft = path.with_name(f".{path.name}.tmp")  # readers pass over hidden files
+    with replacing(path) as file:
+        # Scores rarely repeat, and a long row's dictionary would take many times its memory.
+        pq.write_table(
+            table, file, compression="zstd", use_dictionary=False, write_page_checksum=True
+        )
+
+
+@contextmanager
+def replacing(path: Path, tag: str = "") -> Iterator[BinaryIO]:
+    """A draft, with `tag` in its name, that takes the file's place only if the block ends well."""
+    draft = path.with_name(f".{path.name}{tag}.tmp")  # readers pass over hidden files
     try:
         with draft.open("wb") as file:
-            # Scores rarely repeat, and a long row's dictionary would take many times its memory.
-            pq.write_table(
-                table, file, compression="zstd", use_dictionary=False, write_page_checksum=True
-            )
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.rename(path)
     except OSError as error:
+        if error.filename not in (None, str(draft)):  # the block failed to read another file
+            raise
         raise CannotRun(f"cannot write {path}: {error.strerror or error}") from error
     finally:
         draft.unlink(missing_ok=True)

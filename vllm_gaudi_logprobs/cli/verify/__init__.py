@@ -4,17 +4,18 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from ... import settings
+from ...client.connection import Connection
+from ...client.errors import HttpFailure
 from .. import plots, text
 from ..answers import Position
-from ..client import Plugin, Server
-from ..connection import Connection, HttpFailure
+from ..client import KNOWN_FAULT, Server, is_refused_as_wrong
 from ..errors import CannotRun, needs_extra, note
+from ..status import Plugin
 from . import identity, remote, report
-from .verdict import BF16_TOLERANCE, FP8_TOLERANCE, FP32_TOLERANCE, TOP, Case, judge
+from .verdict import BF16_TOLERANCE, FP32_TOLERANCE, QUANTIZED_TOLERANCE, TOP, Case, judge
 
 if TYPE_CHECKING:
     from ..local import Checkpoint
@@ -37,7 +38,7 @@ def run(options: Namespace) -> int:
     try:
         subject, cases = (_remote if options.url else _local)(options, own_text)
     except HttpFailure as error:
-        if error.status != 400 or "known_fault" not in str(error):
+        if not is_refused_as_wrong(error, [KNOWN_FAULT]):
             raise
         raise CannotRun(
             f"no verdict: the server refuses to score, as it runs this model wrongly. {error} "
@@ -69,16 +70,17 @@ def _local(options: Namespace, own_text: str | None) -> tuple[dict[str, Any], li
     tolerance = options.tolerance or (BF16_TOLERANCE if on_hpu else FP32_TOLERANCE)
     case = judge("whole text", prompt, TOP, scores, reference, tolerance)
     subject = _subject(model.name, "hpu" if on_hpu else "cpu", _in_fp32(model), tolerance)
-    return subject | {"plugin": asdict(Plugin(True, scorer.name, 0)), "array_route": None}, [case]
+    subject |= {"plugin": asdict(Plugin(True, scorer.name, 0)), "array_route": None}
+    subject |= {"reuse": None, "known_faults": [], "attention_checks": None, "quantized": None}
+    return subject | {"not_checked": ["server"]}, [case]
 
 
 def _remote(options: Namespace, own_text: str | None) -> tuple[dict[str, Any], list[Case]]:
-    connection = Connection(options.url, "VLLM_API_KEY")
-    server = Server(connection, options.model)
+    server = Server(Connection(options.url, "VLLM_API_KEY"), options.model)
     second = options.reference_url and Connection(options.reference_url, "REFERENCE_API_KEY")
-    other = second and Server(second, options.reference_model)
-    before = server.plugin()
-    if options.require_plugin and before is None:
+    other = Server(second, options.reference_model) if second else None
+    before = server.status()
+    if options.require_plugin and before.plugin is None:
         raise CannotRun(f"--require-plugin needs metrics that {server.url}/metrics lacks")
     room = min((s.longest_prompt for s in (server, other) if s and s.longest_prompt), default=None)
     prompt = _fit(server.tokenize(own_text or text.built_in(_SERVER_COPIES)), room, own_text)
@@ -89,31 +91,37 @@ def _remote(options: Namespace, own_text: str | None) -> tuple[dict[str, Any], l
         and other.checkpoint == server.checkpoint
         and (
             (other.url, other.model) == (server.url, server.model)
-            or identity.is_one_server(connection, second, other, prompt[:2])
+            or identity.is_one_server(server, other, prompt[:2])
         )
     ):
         raise CannotRun("--reference-url names the server itself, which would always agree")
     array_route = server.has_array_route()
-    if array_route and not find_spec("numpy"):
-        note("the array route is on, but is left unchecked, as numpy is not installed")
-        array_route = False
-    tolerance = options.tolerance or BF16_TOLERANCE
     if other:
+        is_quantized = bool(other.status().quantized)
         source = f"{other.model} on {other.url}"
         reference = remote.served_reference(other, with_entropy=array_route)
     else:
         with _other_references():
             model = _checkpoint(options.reference_model or server.checkpoint)
         source, reference = _in_fp32(model), _own_reference(model, options.reference_memory)
-        if model.is_fp8:
-            tolerance = options.tolerance or FP8_TOLERANCE
+        is_quantized = model.is_fp8
+    usual = QUANTIZED_TOLERANCE if is_quantized or before.quantized else BF16_TOLERANCE
+    tolerance = options.tolerance or usual
     cases = remote.Trial(server, prompt, reference, tolerance).cases(array_route)
-    plugin, reuse = server.plugin() or before, server.reuse()
-    if plugin and before:
-        plugin = replace(plugin, rows_reused=plugin.rows_reused - before.rows_reused)
+    after = server.status()
+    status = after if after.plugin else before
+    plugin = status.plugin
+    if plugin and before.plugin:
+        plugin = replace(plugin, rows_reused=plugin.rows_reused - before.plugin.rows_reused)
     subject = _subject(server.model, server.url, source, tolerance)
-    subject |= {"reuse": reuse, "known_faults": server.known_faults()}
-    return subject | {"plugin": plugin and asdict(plugin), "array_route": array_route}, cases
+    subject |= {"plugin": plugin and asdict(plugin), "array_route": array_route}
+    announced = ("reuse", "known_faults", "attention_checks", "quantized")
+    subject |= {name: getattr(status, name) for name in announced}
+    unchecked = remote.out_of_reach(prompt)
+    unchecked["reuse"] |= not (plugin and plugin.rows_reused)
+    unchecked |= {"array_route": not array_route, "decoding": True, "quantization": True}
+    subject["not_checked"] = [name for name, applies in unchecked.items() if applies]
+    return subject, cases
 
 
 def _own_reference(model: "Checkpoint", gib: float | None) -> remote.Reference:
@@ -150,8 +158,7 @@ def _fit(tokens: list[int], room: int | None, own_text: str | None) -> list[int]
 
 
 def _subject(model: str, target: str, reference: str, tolerance: float) -> dict[str, Any]:
-    compared = {"model": model, "target": target, "reference": reference, "tolerance": tolerance}
-    return compared | {"reuse": None}
+    return {"model": model, "target": target, "reference": reference, "tolerance": tolerance}
 
 
 def _in_fp32(model: "Checkpoint") -> str:

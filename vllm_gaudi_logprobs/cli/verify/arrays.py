@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..answers import Malformed, Position, array_field
+from ..answers import Malformed, Position
 from ..client import Server
 from .verdict import TOP
 
@@ -20,28 +20,23 @@ def scoring(
     server: Server, prompt: Sequence[int], start: int, chosen: list[list[int]] | None, salt: str
 ) -> list[Position]:
     """With chosen ids, it asks for the entropy too."""
-    extras = {"prompt_logprob_token_ids": chosen, "entropy": True} if chosen else {}
-    answer = server.arrays(prompt, TOP, prompt_logprob_start=start, cache_salt=salt, **extras)
-    rows = len(prompt) - 1 - start
+    scores = server.client.score(
+        prompt,
+        prompt_logprobs=TOP,
+        prompt_logprob_start=start,
+        prompt_logprob_token_ids=chosen,
+        entropy=bool(chosen),
+        cache_salt=salt,
+    )
 
-    def table(field: str, code: str, *width: int) -> list[Any]:
-        return list(array_field(answer, field, code, rows, *width).tolist())
+    def pairs(ids: list[Any], logprobs: list[Any]) -> list[Any]:
+        return [list(zip(*row, strict=True)) for row in zip(ids, logprobs, strict=True)]
 
-    def pairs(ids: list[Any], scores: list[Any]) -> list[Any]:
-        return [list(zip(*row, strict=True)) for row in zip(ids, scores, strict=True)]
-
-    columns: list[Sequence[Any]] = [
-        table("logprobs", "f"),
-        table("ranks", "i"),
-        pairs(table("top_token_ids", "i", TOP), table("top_logprobs", "f", TOP)),
-    ]
-    if chosen:
-        columns.append(table("entropy", "f"))
-        columns.append(pairs(chosen, table("prompt_token_id_logprobs", "f", _CHOSEN)))
-    if answer.get("prompt_token_ids") != list(prompt):
-        raise Malformed("prompt_token_ids is not the prompt")
-    if (answer.get("usage") or {}).get("prompt_tokens") != len(prompt):
-        raise Malformed(f"usage does not count {len(prompt)} prompt tokens")
+    top = pairs(scores.top_token_ids.tolist(), scores.top_logprobs.tolist())
+    columns: list[Sequence[Any]] = [scores.logprobs.tolist(), scores.ranks.tolist(), top]
+    if chosen and scores.entropy is not None and scores.prompt_token_id_logprobs is not None:
+        columns.append(scores.entropy.tolist())
+        columns.append(pairs(chosen, scores.prompt_token_id_logprobs.tolist()))
     if min(columns[1]) < 1:
         raise Malformed("a rank is below 1")
     return [Position(*row) for row in zip(*columns, strict=True)]

@@ -4,15 +4,12 @@ import socket
 from urllib.parse import urlsplit
 
 from ..client import COMPLETIONS, Server
-from ..connection import Connection
-from ..errors import CannotRun
-from ..metrics import samples
 
 
-def is_one_server(first: Connection, second: Connection, served: Server, prompt: list[int]) -> bool:
-    """`served` is the model behind `second`. It gets one request, to see whose counters move."""
+def is_one_server(first: Server, second: Server, prompt: list[int]) -> bool:
+    """`second` gets one request, to see whose counters move."""
     before = _work_done(first), _work_done(second)
-    served.complete([prompt], 0, echo=False)
+    second.complete([prompt], 0, echo=False)
     after = _work_done(first), _work_done(second)
     counts = [count for count in (*before, *after) if count is not None]
     if len(counts) < 4 or before[1] == after[1]:  # the counters are hidden, or late
@@ -21,14 +18,10 @@ def is_one_server(first: Connection, second: Connection, served: Server, prompt:
     return counts[0] <= counts[1] < counts[2] <= counts[3]
 
 
-def _work_done(connection: Connection) -> float | None:
-    try:
-        page = samples(connection.read("/metrics").decode(errors="replace"))
-    except CannotRun:
-        return None
+def _work_done(server: Server) -> float | None:
     # Only the second counter is left under --disable-log-stats.
     wanted = {("vllm:prompt_tokens_total", None), ("http_requests_total", COMPLETIONS)}
-    counts = [it.value for it in page if (it.name, it.labels.get("handler")) in wanted]
+    counts = [it.value for it in server.metrics() if (it.name, it.labels.get("handler")) in wanted]
     return sum(counts) if counts else None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from ..answers import Malformed, Position, array_field, positions
+from ..answers import Malformed, Position, positions
 from ..client import Server
 from ..errors import CannotRun, note
 from . import arrays
@@ -13,7 +13,7 @@ from .verdict import TOP, Case, judge
 
 Reference = Callable[[Sequence[Sequence[int]]], Sequence[Sequence[Position]]]
 
-_EDGES = (1, 2, 127, 128, 129, 130, 511, 512, 513, 514)  # N tokens have N - 1 rows
+_SHORTEST, _EDGES = (1, 2), (127, 128, 129, 130, 511, 512, 513, 514)  # N tokens have N - 1 rows
 _KS = (0, 1, TOP)
 _BLOCK = 128  # scores are reused in whole KV blocks
 
@@ -26,8 +26,9 @@ def served_reference(server: Server, with_entropy: bool) -> Reference:
             (choice,) = server.complete([prompt], TOP, echo=False, cache_salt=_new_salt())
             found = positions(choice, prompt, TOP, echo=False)
             if with_entropy and found:
-                answer = server.arrays(prompt, 0, entropy=True, cache_salt=_new_salt())
-                entropies = array_field(answer, "entropy", "f", len(found)).tolist()
+                scores = server.client.score(prompt, entropy=True, cache_salt=_new_salt())
+                assert scores.entropy is not None
+                entropies = scores.entropy.tolist()
                 found = [replace(p, entropy=e) for p, e in zip(found, entropies, strict=True)]
         except Malformed as error:
             raise CannotRun(f"{server.url} is no good as a reference: {error}") from error
@@ -40,6 +41,11 @@ def check_that_it_scores(server: Server, text: Sequence[int]) -> None:
     """Meets a refusal before the reference's long work. A fault may reach one length only."""
     for prompt in (text[:2], text):
         server.complete([prompt], 0, echo=False, cache_salt=_new_salt())
+
+
+def out_of_reach(text: Sequence[int]) -> dict[str, bool]:
+    """What a text may be too short for, by its name in `not_checked`."""
+    return {"tile_edges": len(text) < max(_EDGES), "reuse": len(text) <= _BLOCK}
 
 
 class Trial:
@@ -71,9 +77,10 @@ class Trial:
         found += self._complete("repeated", [text], TOP, False, salt)
         for i, fork in enumerate(self._forks):
             found += self._complete("shared prefix", [fork], 1, i % 2 == 1, salt)
-        note("asking for lengths around tile edges ...")
-        for i, length in enumerate(n for n in _EDGES if n < len(text)):
-            found += self._complete("tile edge", [text[:length]], _KS[i % 3], i % 2 == 1)
+        note("asking for shorter prompts ...")
+        for i, length in enumerate(n for n in _SHORTEST + _EDGES if n < len(text)):
+            label = "tile edge" if length in _EDGES else "shortest"
+            found += self._complete(label, [text[:length]], _KS[i % 3], i % 2 == 1)
         if array_route:
             note("asking for arrays ...")
             found.append(self._arrays("whole text", 0, True, _new_salt()))

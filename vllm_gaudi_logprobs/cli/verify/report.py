@@ -11,6 +11,17 @@ from .. import plots
 from .verdict import Case
 
 _PROBLEMS_SHOWN = 12
+_NOT_CHECKED = {
+    "server": "any server: without --url, only the scorer runs",
+    "tile_edges": "lengths around some or all tile edges: the text is too short",
+    "reuse": "reuse: the server was not seen to reuse a score, or the text is too short",
+    "array_route": "the array route: it is off",
+    "decoding": "decoding: `score --against` checks it",
+    "quantization": (
+        "what a quantization loses: `verify` compares a server with its own checkpoint, within "
+        "a wide tolerance; `score --against` measures that"
+    ),
+}
 
 
 def summarise(
@@ -27,7 +38,6 @@ def summarise(
     lacks_plugin = require_plugin and not (subject["plugin"] and subject["plugin"]["active"])
     return {
         "ok": not lacks_plugin and not any(case.problems for case in cases),
-        "known_faults": [],  # only a server announces any
         **subject,
         "tokens": len(whole.prompt),
         "log_likelihood": _finite(whole.log_likelihood),
@@ -52,7 +62,13 @@ def show(summary: dict[str, Any], as_json: bool) -> None:
             meanings = {state.label: state.value for state in ReuseState}
             print(f"reuse           {meanings.get(reuse['reason'], reuse['reason'])}")
         print(f"array route     {'checked' if summary['array_route'] else 'off'}")
-    for fault in summary["known_faults"]:
+    if summary["quantized"]:
+        print(f"quantized       {', '.join(summary['quantized'])}")
+    for check in summary["attention_checks"] or ():
+        print(f"attention check {check['kind']}: {check['result']}")
+    if summary["known_faults"] is None:
+        print("known faults    unknown")
+    for fault in summary["known_faults"] or ():
         print(f"KNOWN FAULT     {fault['fault']}: {fault['effect']}")
     print(f"reference       {summary['reference']}")
     print(f"tokens          {summary['tokens']}")
@@ -62,6 +78,8 @@ def show(summary: dict[str, Any], as_json: bool) -> None:
     if error := summary["largest_error"]:
         place = f"position {error['position']}, token id {error['token_id']} ({error['case']})"
         print(f"largest error   {_number(error['nats'], '.2g')} nats at {place}")
+    for number, name in enumerate(summary["not_checked"]):
+        print(f"{'' if number else 'not checked':15} {_NOT_CHECKED[name]}")
     failed = [case for case in summary["cases"] if case["problems"]]
     for case in failed[:_PROBLEMS_SHOWN]:
         print(f"- {case['name']}: {'; '.join(case['problems'])}")

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ..answers import Malformed, Position
+from ..contradictions import contradict
 
 TOP = 5  # the largest k that is asked for
 WINDOW = 16
 BF16_TOLERANCE, FP32_TOLERANCE = 0.5, 0.002
-FP8_TOLERANCE = 1.0  # such a server rounds its activations too, which the reference does not
+QUANTIZED_TOLERANCE = 1.0  # such a server rounds values that the reference does not
 
 
 @dataclass(frozen=True)
@@ -112,10 +113,12 @@ def _disorder(prompt: Sequence[int], k: int, got: Sequence[Position], start: int
             yield f"token {index} does not have {k} distinct, valid top ids"
         if any(a < b for a, b in pairwise(top.values())):
             yield f"the top logprobs of token {index} are not best first"
-        if any(abs(value - top.get(token, value)) > 1e-3 for token, value in position.chosen):
+        listed = list(top), list(top.values())
+        chosen = dict(position.chosen)
+        if chosen and contradict((list(chosen), list(chosen.values())), listed):
             yield f"token {index} has one logprob for a chosen id and another in the top {k}"
         if prompt[index] in top:
-            if top[prompt[index]] != position.logprob:
+            if contradict(([prompt[index]], [position.logprob]), listed, tolerance=0):
                 yield f"token {index} has one logprob as the target and another in the top {k}"
         elif top and position.logprob > min(top.values()):
             yield f"token {index} belongs in its top {k}, but is not there"
