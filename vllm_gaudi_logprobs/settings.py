@@ -1,5 +1,6 @@
 """Every environment variable of the plugin."""
 
+import difflib
 import functools
 import os
 from collections.abc import Mapping
@@ -9,14 +10,15 @@ from .log import logger
 
 ROW_STEP = 128  # a tile has a multiple of this many rows
 
-ROWS = "VLLM_HPU_PROMPT_LOGPROBS_ROWS"
-MAX_HOST_MB = "VLLM_HPU_PROMPT_LOGPROBS_MAX_HOST_MB"
-SCORER = "VLLM_HPU_PROMPT_LOGPROBS_SCORER"
-MAX_ENTRIES = "VLLM_HPU_PROMPT_LOGPROBS_MAX_ENTRIES"
-CACHE_MB = "VLLM_HPU_PROMPT_LOGPROBS_CACHE_MB"
-WORKAROUNDS_OFF = "VLLM_HPU_PROMPT_LOGPROBS_WORKAROUNDS_OFF"
-MAX_PENDING_MB = "VLLM_HPU_PROMPT_LOGPROBS_MAX_PENDING_MB"
-ACCEPT_FAULTS = "VLLM_HPU_PROMPT_LOGPROBS_ACCEPT_FAULTS"
+PREFIX = "VLLM_HPU_PROMPT_LOGPROBS_"
+ROWS = f"{PREFIX}ROWS"
+MAX_HOST_MB = f"{PREFIX}MAX_HOST_MB"
+SCORER = f"{PREFIX}SCORER"
+MAX_ENTRIES = f"{PREFIX}MAX_ENTRIES"
+CACHE_MB = f"{PREFIX}CACHE_MB"
+WORKAROUNDS_OFF = f"{PREFIX}WORKAROUNDS_OFF"
+MAX_PENDING_MB = f"{PREFIX}MAX_PENDING_MB"
+ACCEPT_FAULTS = f"{PREFIX}ACCEPT_FAULTS"
 # In the order of `Settings`.
 NAMES = (
     ROWS,
@@ -58,6 +60,17 @@ def load() -> Settings:
 def max_object_entries() -> int:
     """The limit where vLLM makes a Python object of each entry, at 100 times the memory."""
     return _integer(os.environ, MAX_ENTRIES, 2**22)
+
+
+def misspelt(environ: Mapping[str, str]) -> list[str]:
+    """A warning for each variable that has our prefix and is no setting."""
+    warnings, known = [], [name.removeprefix(PREFIX) for name in NAMES]
+    for name in sorted(environ):
+        if name.upper().startswith(PREFIX.rstrip("_")) and name not in NAMES:
+            nearest = difflib.get_close_matches(name.upper()[len(PREFIX) :], known, 1)
+            hint = f"the nearest is {PREFIX}{nearest[0]}" if nearest else "unset it"
+            warnings.append(f"{name} is no setting, so it does nothing; {hint}")
+    return warnings
 
 
 def parse(environ: Mapping[str, str]) -> Settings:

@@ -14,7 +14,8 @@ PROGRAM = """
 import sys
 from vllm_gaudi_logprobs.cli import main
 code = main(sys.argv[1:])
-assert not {"torch", "vllm", "vllm_gaudi", "habana_frameworks"} & sys.modules.keys()
+heavy = "torch vllm vllm_gaudi habana_frameworks numpy requests prometheus_client"
+assert not set(heavy.split()) & sys.modules.keys()
 sys.exit(code)
 """
 
@@ -116,14 +117,31 @@ def test_it_leads_with_its_verdict_and_lists_each_patch_only_if_asked(doctor, do
         assert patch["purpose"] not in text
 
 
-def test_it_shows_each_workaround_with_its_symptom(doctor):
-    code, text, report = doctor(**{settings.WORKAROUNDS_OFF: "empty_all_gather"})
-    assert code == 0 and "OFF empty_all_gather: with tensor parallelism" in text
-    assert [it["name"] for it in report["workarounds"] if it["state"] == "switched off"] == [
-        "empty_all_gather"
-    ]
+def test_a_healthy_host_gets_one_screen(doctor):
+    code, text, report = doctor(**{settings.CACHE_MB: "7"})
+    assert code == 0 and len(text.splitlines()) <= 24 and "this shell's environment" in text
+    assert [name for name in settings.NAMES if name in text] == [settings.CACHE_MB]
+    assert f"Workarounds: {sum(it['on'] for it in report['workarounds'])} on, " in text
+    assert [it["name"] for it in report["workarounds"] if it["name"] in text] == []
+
+
+def test_it_names_a_workaround_that_is_switched_off_and_all_only_if_asked(doctor):
+    off = {settings.WORKAROUNDS_OFF: "empty_all_gather"}
+    code, text, report = doctor(**off)
+    assert code == 0 and "empty_all_gather (switched off). Without it: with tensor" in text
+    named = [(it["name"], it["state"]) for it in report["workarounds"] if it["name"] in text]
+    assert named == [("empty_all_gather", "switched off")]
     assert all(it["on"] == (it["state"] == "on") for it in report["workarounds"])
-    assert all(f"{it['name']}: {it['symptom']}" in text for it in report["workarounds"])
+    _, verbose, _ = doctor(flags=["--verbose"], **off)
+    for it in report["workarounds"]:
+        assert f"{it['name']} ({it['state']}). Without it: {it['symptom']}" in verbose
+
+
+def test_a_misspelt_setting_is_a_warning(doctor):
+    code, text, report = doctor(**{f"{settings.PREFIX}ROW": "256"})
+    (warning,) = report["warnings"]
+    assert code == 0 and warning in text
+    assert f"{settings.PREFIX}ROW is no setting" in warning and warning.endswith(settings.ROWS)
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,14 @@ def test_a_bad_setting_stops_start_up(register):
         register(ROWS="many")
 
 
+@pytest.mark.parametrize("name", [f"{settings.PREFIX}CACHE", settings.CACHE_MB.lower()])
+def test_a_misspelt_setting_is_logged(register, monkeypatch, logged, name):
+    monkeypatch.setenv(name, "0")
+    register(ROWS="256")
+    (warning,) = (record.message for record in logged.records if record.levelname == "WARNING")
+    assert f"{name} is no setting" in warning and f"nearest is {settings.CACHE_MB}" in warning
+
+
 @pytest.mark.parametrize("scorer", ["auto", "stock"])
 def test_vllm_knows_the_settings(register, scorer, monkeypatch):
     for name in [name for name in os.environ if name.startswith("VLLM_")]:

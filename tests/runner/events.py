@@ -76,7 +76,7 @@ def _event(function):
 
 @_event
 def add(llm, done, req_id, prompt, k, lora=None, priority=0, **params):
-    """`k` may be an `ScoringParams`, which is then sent as the array route sends it."""
+    """`k` may be a `ScoringParams`, which is then sent as the array route sends it."""
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind
 

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import shlex
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import astuple
 from typing import Any
@@ -52,6 +53,7 @@ def _examine(report: dict[str, Any]) -> None:
     report["mode"] = "lazy" if lazy else "eager"
     report["versions"] = {"vllm-gaudi-logprobs": __version__}
     report["versions"] |= {name: _version(name) for name in _DISTRIBUTIONS}
+    report["warnings"] += settings.misspelt(os.environ)
     problems, values = report["problems"], settings.Settings()
     try:
         values = settings.parse(os.environ)
@@ -151,24 +153,36 @@ def _lines(report: dict[str, Any], is_verbose: bool) -> Iterator[str]:
     yield from (f"- {problem}" for problem in report["problems"])
     yield from (f"- Drifted: {seam}." for seam in report["drift"])
     if report["drift"]:
-        yield plan.REMEDY
+        yield f"Scored requests would be refused. {plan.REMEDY}"
     yield from (f"- Warning: {warning}." for warning in report["warnings"])
+    yield "This is about this shell's environment. For a running server, use `verify --url`."
     yield from _route_lines(report)
     yield ""
-    facts = {**report["versions"], "execution mode": report["mode"], **(report["settings"] or {})}
-    for name, value in facts.items():
+    defaults = dict(zip(settings.NAMES, astuple(settings.Settings()), strict=True))
+    shown = {
+        name: value
+        for name, value in (report["settings"] or {}).items()
+        if is_verbose or value != defaults[name]
+    }
+    for name, value in {**report["versions"], "execution mode": report["mode"], **shown}.items():
         yield f"{name:41} {'not installed' if value is None else value}"
     if report["active"]:
-        yield "\nWorkarounds, and what can happen without each:"
-        for it in report["workarounds"]:
-            state = "" if it["on"] else f" ({it['state']})"
-            yield f"{'on' if it['on'] else 'OFF':3} {it['name']}: {it['symptom']}{state}"
+        yield from _workaround_lines(report["workarounds"], is_verbose)
     if is_verbose and report["patches"]:
         yield "\nPatched attributes. Under each, a later line wraps an earlier one:"
         for target in sorted({it["target"] for it in report["patches"]}):
             yield target
             patches = (it for it in report["patches"] if it["target"] == target)
             yield from (f"    {it['by']}: {it['purpose']}" for it in patches)
+
+
+def _workaround_lines(workarounds: list[dict[str, Any]], is_verbose: bool) -> Iterator[str]:
+    counts = Counter(it["state"] for it in workarounds)
+    summary = ", ".join(f"{counts[it.value]} {it.value}" for it in State if counts[it.value])
+    yield f"\nWorkarounds: {summary}.{'' if is_verbose else ' --verbose lists them all.'}"
+    for it in workarounds:
+        if is_verbose or it["state"] == State.SWITCHED_OFF.value:  # a drifted one has a warning
+            yield f"- {it['name']} ({it['state']}). Without it: {it['symptom']}."
 
 
 def _route_lines(report: dict[str, Any]) -> Iterator[str]:

@@ -82,6 +82,8 @@ def install() -> None:
     # vLLM warns about `VLLM_*` names that are not listed here, and sends those that are to Ray.
     for name in settings.NAMES:
         envs.environment_variables[name] = functools.partial(os.getenv, name)
+    for warning in settings.misspelt(os.environ):
+        logger.warning("vllm-gaudi-logprobs: %s.", warning)
     if settings.load().scorer == "stock":
         logger.info("vllm-gaudi-logprobs: off, since %s=stock.", settings.SCORER)
         return
