@@ -3,6 +3,7 @@ import pkgutil
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from vllm import envs
@@ -18,7 +19,7 @@ from vllm_gaudi_logprobs.scoring.device import Alone, Execution
 # What the plugin patches on vLLM's own classes and modules.
 PATCHED = {(seams.SCHEDULER, "__init__")} | {
     (patch.place, patch.attribute)
-    for feature in install.FEATURES
+    for feature in (*install.FEATURES, *install.IF_DRIFTED)
     for patch in feature.patches
     if patch.place.startswith("vllm.") and patch.kind == "around"
     if patch.place not in install.SCHEDULER_PARTS
@@ -36,6 +37,7 @@ def double(tmp_path, monkeypatch):
         owner = pkgutil.resolve_name(place)
         monkeypatch.setattr(owner, name, getattr(owner, name))
     monkeypatch.setattr(plan, "applied", {})
+    monkeypatch.setattr("vllm.distributed.parallel_state._PP", SimpleNamespace(is_last_rank=True))
     monkeypatch.setattr(startup, "tensor_parallel_ranks", Alone)
     monkeypatch.setattr(startup, "hpu_execution", lambda may_compile: Execution())
     for name in os.environ.keys() & settings.NAMES:

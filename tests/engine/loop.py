@@ -53,7 +53,7 @@ def failing(checkpoint, *prompts):
 
 
 @functools.cache
-def _front_end(path):
+def front_end(path):
     config = VllmConfig(
         model_config=ModelConfig(path, dtype="float32", max_model_len=1024, max_logprobs=-1),
         device_config=DeviceConfig("cpu"),
@@ -81,7 +81,7 @@ class Loop:
     ):
         from vllm_gaudi.v1.worker import hpu_worker
 
-        config, self._inputs, grammars = _front_end(checkpoint.path)
+        config, self._inputs, grammars = front_end(checkpoint.path)
         config = copy.copy(config)
         config.cache_config = copy.copy(config.cache_config)
         config.cache_config.num_gpu_blocks = blocks

@@ -3,16 +3,18 @@ import json
 import os
 import re
 import sys
+from unittest import mock
 
 import pytest
 import torch
-from vllm import envs
+from vllm import SamplingParams, envs
 from vllm.platforms import current_platform
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.engine.input_processor import InputProcessor
 
 import vllm_gaudi_logprobs
-from tests.engine.loop import Loop
+from tests.engine.loop import Loop, front_end
 from tests.support.checks import FP32, assert_positions
 from tests.support.models import prompt_of
 from tests.support.renaming import assert_each_renaming_is_noticed
@@ -29,10 +31,25 @@ def runner_classes():
     ]
 
 
-def assert_untouched():
+def process(processor, **params):
+    inputs = {"type": "token", "prompt_token_ids": [1, 2]}
+    return processor.process_inputs(
+        "a", inputs, SamplingParams(**params), supported_tasks=("generate",)
+    )
+
+
+def assert_left_to_stock():
+    """Neither the runner nor the scheduler is patched."""
     assert runner_classes() == ["HPUModelRunner"]
-    now = (Scheduler.__init__, Scheduler._preempt_request, InputProcessor.process_inputs)
-    assert now == STOCK
+    assert not hasattr(
+        importlib.import_module(seams.RUNNER_MODULE).HPUModelRunner.sample_tokens, "__wrapped__"
+    )
+    assert (Scheduler.__init__, Scheduler._preempt_request) == STOCK[:2]
+
+
+def assert_untouched():
+    assert_left_to_stock()
+    assert InputProcessor.process_inputs is STOCK[2]
 
 
 @pytest.mark.parametrize("worker_first", [False, True])
@@ -92,13 +109,32 @@ def test_vllm_knows_the_settings(register, scorer, monkeypatch):
         ("use_merged_prefill", "merges", "HPUModelRunner.use_merged_prefill is gone"),
     ],
 )
-def test_drift_is_one_error_and_nothing_is_patched(double, register, old, new, named, logged):
+def test_drift_is_one_error_and_refuses_scored_requests(
+    double, register, llama, old, new, named, logged
+):
     source = double / "v1/worker/hpu_model_runner.py"
     source.write_text(source.read_text().replace(old, new))
     register()
-    assert_untouched()
-    (record,) = logged.records
+    assert_left_to_stock()
+    (record,) = (record for record in logged.records if record.levelname != "INFO")
     assert record.levelname == "ERROR" and named in record.message and plan.REMEDY in record.message
+    processor = InputProcessor(front_end(llama.path)[0])
+    assert process(processor).prompt_token_ids == [1, 2]
+    with pytest.raises(ValueError, match=r"refused \(drift\)") as refusal:
+        process(processor, prompt_logprobs=0)
+    assert named in str(refusal.value) and plan.REMEDY in str(refusal.value)
+
+
+def test_the_engine_refuses_for_drift_what_another_front_end_sends(double, register, llama):
+    processor = InputProcessor(front_end(llama.path)[0])
+    scored, unscored = process(processor, prompt_logprobs=1), process(processor)
+    source = double / "v1/worker/hpu_model_runner.py"
+    source.write_text(source.read_text().replace("def _prepare_inputs", "def _prepare"))
+    register()
+    core = mock.Mock(mm_receiver_cache=None, request_block_hasher=None)
+    assert EngineCore.preprocess_add_request(core, unscored)[0].prompt_token_ids == [1, 2]
+    with pytest.raises(ValueError, match=r"refused \(drift\)"):
+        EngineCore.preprocess_add_request(core, scored)
 
 
 def test_renaming_any_member_of_any_seam_is_noticed(double, tmp_path, monkeypatch):
@@ -143,7 +179,7 @@ def test_a_renamed_import_leaves_the_stock_runner(double, register, tmp_path, mo
         drift, "source_of", lambda m: copy if m == "vllm.v1.outputs" else source_of(m)
     )
     register()
-    assert_untouched()
+    assert_left_to_stock()
     assert "vllm.v1.outputs.LogprobsTensors is gone" in logged.text
 
 

@@ -113,7 +113,9 @@ def undeclared(tree, features):
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: str(path.relative_to(ROOT / "plugin")))
 def test_every_name_of_upstream_is_declared(path):
-    assert undeclared(ast.parse(path.read_text()), install.FEATURES) == set()
+    assert (
+        undeclared(ast.parse(path.read_text()), [*install.FEATURES, *install.IF_DRIFTED]) == set()
+    )
 
 
 @pytest.mark.parametrize("name", install.FAULTS)

@@ -106,6 +106,18 @@ def limit_chunks(llm, done, tokens):
 
 
 @_event
+def cut_at(llm, done, req_id, ends):
+    """Runs a lone request's prompt in chunks that end at these positions."""
+    scheduler = scheduler_of(llm)
+    request = scheduler.requests[req_id]
+    for end in ends:
+        while (left := end - request.num_computed_tokens) > 0:
+            scheduler.scheduler_config.long_prefill_token_threshold = left
+            _step(llm, done)
+    scheduler.scheduler_config.long_prefill_token_threshold = 0
+
+
+@_event
 def limit_steps(llm, done, tokens):
     scheduler_of(llm).max_num_scheduled_tokens = tokens
 

@@ -41,6 +41,8 @@ class Engine:
         variables = environment(
             VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_DISABLE_REQUEST_ID_RANDOMIZATION="1"
         )
+        if options.get("tensor_parallel_size", 1) * options.get("pipeline_parallel_size", 1) == 1:
+            variables["VLLM_PORT"] = "0"  # vLLM would pick a free port, and bind it only later
         own = variables | FORK | (env or {})
         with launching(own) as context:
             self._pool = ProcessPoolExecutor(1, context)

@@ -1,7 +1,7 @@
 """The same random traffic on stock and with the plugin. Set TRAFFIC for a longer run.
 
-Wherever stock gives a request what it gives that request alone, so must the plugin. Seeded
-draws under async scheduling are exempt, since load changes those on stock too.
+Each sample must be what stock gives in the same traffic, or else what stock gives it alone. The
+model runs in fp32, so that neither chunks nor neighbours move a number.
 """
 
 import collections
@@ -17,7 +17,7 @@ from tests.runner.harness import NGRAM, Engine
 from tests.support.models import prompt_of
 
 ROUNDS = -(-int(os.environ.get("TRAFFIC", "24")) // 2)
-OPTIONS = {"max_model_len": 512, "max_num_batched_tokens": 2048}
+OPTIONS = {"max_model_len": 512, "max_num_batched_tokens": 2048, "dtype": "float32"}
 
 
 def draw_options(choose):
@@ -64,21 +64,30 @@ def draw_traffic(choose, draw):
     return requests, script
 
 
+def samples_of(output):
+    return sorted(output.outputs, key=lambda sample: sample.index)
+
+
 def is_same(one, other):
-    def numbers(output):
-        samples = sorted(output.outputs, key=lambda sample: sample.index)
-        rows = [row for sample in samples for row in sample.logprobs or ()]
-        scores = [entry.logprob for row in rows for _, entry in sorted(row.items())]
-        return ([list(s.token_ids) for s in samples], [sorted(row) for row in rows]), scores
+    def numbers(sample):
+        rows = [sorted(row.items()) for row in sample.logprobs or ()]
+        ids = [list(sample.token_ids), *([token for token, _ in row] for row in rows)]
+        return ids, [entry.logprob for row in rows for _, entry in row]
 
     (ids, scores), (other_ids, other_scores) = numbers(one), numbers(other)
     return ids == other_ids and scores == pytest.approx(other_scores, abs=1e-3)
 
 
-def chunks(done, name):
-    """The forwards that its prompt took, for all of its samples."""
-    starts = (at[0] for step in done.schedule for each, at in step.items() if each.endswith(name))
-    return sum(start < len(done[name].prompt_token_ids) for start in starts)
+def script_alone(done, request, index, scheduling):
+    """One sample of a request, as a request of its own."""
+    _, (name, prompt, _), options = request.args
+    req_id = f"{index}_{name}" if "n" in options else name
+    if "seed" in options:
+        options = options | {"n": 1, "seed": options["seed"] + index}
+    # Under async scheduling each chunk uses up a seeded draw, so the chunks must be the same.
+    ends = [sum(step[req_id]) for step in done.schedule if req_id in step and scheduling == "async"]
+    cuts = events.cut_at(name, [end for end in ends if end < len(prompt)])
+    return events.reset(), events.add(name, prompt, None, **options), cuts
 
 
 @pytest.mark.parametrize("scheduling", ["sync", "async", "drafts"])
@@ -109,20 +118,14 @@ def test_no_request_fares_worse_than_on_stock(llama, scheduling):
                 stock = new_stock()
                 continue
             for name, request in requests.items():
-                if is_same(got[name], theirs[name]):
-                    seen["as on stock"] += 1
-                    continue
-                is_cut_otherwise = chunks(got, name) != chunks(theirs, name)
-                if scheduling == "async" and "seed" in request.args[2] and is_cut_otherwise:
-                    # There each chunk uses up a draw, so stock is like itself alone only by luck.
-                    seen["seeded, in another number of chunks"] += 1
-                    continue
-                alone = stock.play(*start, request)[name]
-                if is_same(theirs[name], alone):
-                    # On stock a request can inherit the options of one that has ended.
-                    stock = new_stock()
-                    alone = stock.play(*start, request)[name]
-                assert not is_same(theirs[name], alone), f"{name} of {seed!r}: {request.args[2]}"
-                seen["mended" if is_same(got[name], alone) else "unlike alone on both"] += 1
+                pairs = zip(samples_of(got[name]), samples_of(theirs[name]), strict=True)
+                unlike = [sample for sample, other in pairs if not is_same(sample, other)]
+                seen["as on stock alone" if unlike else "as on stock"] += 1
+                for sample in unlike:
+                    stock = new_stock()  # there a request can inherit the options of an ended one
+                    alone = stock.play(*script_alone(got, request, sample.index, scheduling))[name]
+                    assert is_same(sample, alone.outputs[0]), (
+                        f"{name} of {seed!r}: {request.args[2]}"
+                    )
     print(dict(seen))
     assert seen["as on stock"] > 2 * ROUNDS

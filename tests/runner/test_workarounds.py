@@ -40,7 +40,7 @@ SAMPLED = {"max_tokens": 4, "logprobs": 0}
 ENDED_BY_0_28 = "reset_with_a_token|batched_prefill_stops_a_hybrid|cut_stops_a_hybrid_model$"
 BEGUN_BY_0_28 = "__short_chunks|__before_an_image"
 # Without one of these, scored requests are refused unless the fault is accepted.
-REFUSING = {n for n in WORKAROUNDS if re.match("window_|merged_|decode_padding|stale_blocks", n)}
+REFUSING = "window_|merged_|decode_padding|stale_blocks|batched_|token_in_mid|empty_all|drafts_"
 
 
 def case(symptom, env=None, model=None, **options):
@@ -486,7 +486,7 @@ def test_case(name, is_on, llama, tmp_path):
         if is_on:
             scenario(engine, tmp_path)
             return
-        assert accepted(engine) == [off] * (off in REFUSING)
+        assert accepted(engine) == [off] * bool(re.match(REFUSING, off))
         with pytest.raises(Exception) as failure:
             scenario(engine, tmp_path)
         seen = f"{failure.value!r}\n{failure.value.__cause__}"

@@ -11,7 +11,12 @@ from vllm_gaudi_logprobs.plugin.patching import drift
 
 def assert_each_renaming_is_noticed(package, folder, monkeypatch):
     copy = folder / "copy.py"
-    seams = {seam for it in install.FEATURES for table in it.all_seams() for seam in table.items()}
+    seams = {
+        seam
+        for it in (*install.FEATURES, *install.IF_DRIFTED)
+        for table in it.all_seams()
+        for seam in table.items()
+    }
     for place, declared in sorted(seam for seam in seams if seam[0].startswith(package)):
         assert list(drift.check({place: declared})) == []
         module, _, owner = place.partition(":")

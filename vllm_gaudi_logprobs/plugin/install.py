@@ -12,6 +12,7 @@ from types import ModuleType
 from .. import __version__, settings
 from ..log import logger
 from .arrays.feature import ARRAYS
+from .core.drifted import ENGINE_REFUSAL, FRONT_END_REFUSAL
 from .core.feature import CORE
 from .core.front_end import IMAGE_HANDOVER
 from .faults import (
@@ -37,6 +38,7 @@ from .http.streams import STREAMS
 from .json_answer.feature import JSON_ANSWER
 from .patching import plan, seams
 from .patching.fault import Fault
+from .patching.feature import Patch
 from .patching.finder import after_import
 from .patching.hooks import Call, wrap
 from .patching.plan import State
@@ -60,6 +62,8 @@ FEATURES = (
     JSON_ANSWER,
     STREAMS,
 )
+# If the core has drifted, only these are patched, so that unscored requests run as on stock.
+IF_DRIFTED = (CORE, FRONT_END_REFUSAL, ENGINE_REFUSAL, IMAGE_HANDOVER, HTTP)
 FAULTS, WORKAROUNDS = plan.faults_among(FEATURES), plan.workarounds_among(FEATURES)
 
 # Subclasses override the methods of a scheduler and of these parts of it. So their patches go on
@@ -89,31 +93,37 @@ def install() -> None:
         return
     plan.check_names(FEATURES, settings.load())
     verdicts = plan.decide(FEATURES, settings.load())
-    if reasons := verdicts[CORE].reasons:
-        message = "vllm-gaudi-logprobs: off, and %s: %s. This is version %s. %s"
-        logger.error(message, CORE.without, "; ".join(reasons), __version__, plan.REMEDY)
-        return
+    if verdicts[CORE].state is State.DRIFTED:
+        verdicts = plan.decide(IF_DRIFTED, settings.load())
     plan.applied.update(verdicts)
     _announce()
-    places = {patch.place for feature in filter(plan.is_on, FEATURES) for patch in feature.patches}
-    after_import({place.partition(":")[0] for place in places}, _patch_module)
+    after_import({patch.place.partition(":")[0] for patch in _patches()}, _patch_module)
 
 
 def _announce() -> None:
     logger.info("vllm-gaudi-logprobs: version %s.", __version__)
     for feature, verdict in plan.applied.items():
         if verdict.state is State.DRIFTED:
-            message = "vllm-gaudi-logprobs: %s. Upgrade the plugin, or use a release that it lists."
-            logger.error(message, verdict.describe_drift(feature))
+            remedy = (
+                plan.REMEDY
+                if feature is CORE
+                else "Upgrade the plugin, or use a release that it lists."
+            )
+            logger.error("vllm-gaudi-logprobs: %s. %s", verdict.describe_drift(feature), remedy)
+    workarounds = plan.workarounds_among(plan.applied)
     for state in (State.ON, State.NOT_NEEDED, State.SWITCHED_OFF):
-        names = [name for name, it in WORKAROUNDS.items() if plan.applied[it].state is state]
+        names = [name for name, it in workarounds.items() if plan.applied[it].state is state]
         if names or state is State.ON:
             message = "vllm-gaudi-logprobs: workarounds %s: %s."
             logger.info(message, state.value, ", ".join(names) or "none")
 
 
+def _patches() -> list[Patch]:
+    return [patch for feature in filter(plan.is_on, plan.applied) for patch in feature.patches]
+
+
 def _patch_module(module: ModuleType) -> None:
-    for patch in (patch for feature in filter(plan.is_on, FEATURES) for patch in feature.patches):
+    for patch in _patches():
         name, _, class_name = patch.place.partition(":")
         if name == module.__name__ and patch.place not in SCHEDULER_PARTS:
             owner = getattr(module, class_name) if class_name else module
@@ -127,7 +137,7 @@ def _patch_module(module: ModuleType) -> None:
 
 def _patch_scheduler(call: Call, scheduler: Scheduler) -> None:
     call()
-    for feature in filter(plan.is_on, FEATURES):
+    for feature in filter(plan.is_on, plan.applied):
         state = feature.for_scheduler(scheduler)
         for patch in feature.patches if state is not None else ():
             find_part = SCHEDULER_PARTS.get(patch.place)

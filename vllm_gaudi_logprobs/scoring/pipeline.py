@@ -55,7 +55,9 @@ class Pipeline:
         return self.fused.get(columns, self.plain)
 
     def begin(self, chunks: Iterable[Chunk]) -> None:
-        self._chunks, self._results = {}, {}
+        """Starts afresh, since a patched runner may have ended the last step without `finish`."""
+        self._chunks, self._results, self._expected, self._unread = {}, {}, [], []
+        self._tiler = Tiler(self.shapes, self._execution)
         for chunk in chunks:
             # The accumulator refuses an oversized result, so its k must not widen a shared tile.
             if chunk.positions and chunk.scoring.megabytes(len(chunk.prompt)) <= self._max_host_mb:

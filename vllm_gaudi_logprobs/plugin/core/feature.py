@@ -1,4 +1,4 @@
-"""Scoring itself. If any of this has drifted, nothing is patched and the stock runner serves."""
+"""Scoring itself. If any of this has drifted, `drifted.py` refuses scored requests instead."""
 
 from __future__ import annotations
 
@@ -44,8 +44,8 @@ _SEAMS: Seams = {
     f"{WORKER_MODULE}:HPUWorker": "model_runner",
     "vllm_gaudi.extension.runtime": "get_config",
     RUNNER: """device enable_bucketing input_batch is_driver_worker is_pooling_model lora_config
-        model_config parallel_config requests skip_warmup use_merged_prefill vllm_config
-        get_model() load_model() warmup_model()
+        model_config parallel_config requests skip_warmup speculative_config use_merged_prefill
+        vllm_config get_model() load_model() warmup_model()
         _update_states(scheduler_output) _prepare_inputs(scheduler_output)
         _get_prompt_logprobs_dict() _execute_model_generic(token_ids, position_ids, attn_metadata,
         logits_indices, kv_caches, lora_logits_mask)""",
@@ -57,9 +57,10 @@ _SEAMS: Seams = {
     "vllm_gaudi.extension.ops:LoraMask": "getLoraMask setLoraMask",
     "vllm.config.lora:LoRAConfig": "lora_dtype max_lora_rank max_loras",
     "vllm.config.parallel:ParallelConfig": "distributed_executor_backend",
-    "vllm.distributed.parallel_state": "get_tp_group",
-    "vllm.distributed.parallel_state:GroupCoordinator": """cpu_group rank_in_group world_size
-        all_gather(input_, dim) all_reduce(input_)""",
+    "vllm.distributed.parallel_state": "get_pp_group get_tp_group",
+    "vllm.config.speculative:SpeculativeConfig": "use_eagle()",
+    "vllm.distributed.parallel_state:GroupCoordinator": """cpu_group is_last_rank rank_in_group
+        world_size all_gather(input_, dim) all_reduce(input_)""",
     "vllm.model_executor.layers.logits_processor:LogitsProcessor": "logits_as_input forward",
     # Between the scheduler and the workers.
     "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens scheduled_cached_reqs",
@@ -97,9 +98,7 @@ def _start_keeper(scheduler: Scheduler) -> ScoreKeeper:
     return keeper
 
 
-CORE = Feature(
-    "the plugin", "the stock runner serves prompt logprobs", _SEAMS, for_scheduler=_start_keeper
-)
+CORE = Feature("the plugin", "scored requests are refused", _SEAMS, for_scheduler=_start_keeper)
 
 
 @CORE.assign(WORKER_MODULE, "HPUModelRunner")

@@ -9,6 +9,7 @@ from ..patching import compat
 from ..patching.fault import PULLS, Fault
 from ..patching.hooks import Call, shadowed
 from ..patching.seams import (
+    MODEL_CONFIG,
     RUNNER,
     RUNNER_MODULE,
     Runner,
@@ -29,6 +30,10 @@ def _merges_prefills() -> bool:
     return os.environ.get("VLLM_MERGED_PREFILL", "").lower() in ("1", "true", "t", "yes", "y", "on")
 
 
+def _batches_prompts(runner: Runner) -> bool:
+    return bool(runner.use_merged_prefill or runner.max_prefill_batch_size > 1)
+
+
 def _has_lora_or_eagle(runner: Runner) -> bool:
     return bool(
         runner.lora_config or (runner.speculative_config and runner.speculative_config.use_eagle())
@@ -40,8 +45,8 @@ def _has_lora_or_eagle(runner: Runner) -> bool:
 LORA_AND_EAGLE = Fault(
     "batched_prefill_stops_lora_and_eagle",
     "with LoRA or Eagle, two prompts in one forward may stop the engine",
-    _CONTENTS
-    | {RUNNER: "speculative_config", "vllm.config.speculative:SpeculativeConfig": "use_eagle()"},
+    _CONTENTS | {RUNNER: "max_prefill_batch_size"},
+    at_risk=lambda model: _has_lora_or_eagle(model.runner) and _batches_prompts(model.runner),
 )
 _keep_prompts_apart(LORA_AND_EAGLE, _has_lora_or_eagle)
 
@@ -56,7 +61,15 @@ def _is_hybrid_without_batches(runner: Runner) -> bool:
 HYBRID = Fault(
     "batched_prefill_stops_a_hybrid_model",
     "on a hybrid model, two prompts in one forward may stop the engine",
-    _CONTENTS | {RUNNER: "num_gdn num_mamba_like_layers use_prefix_caching"},
+    _CONTENTS
+    | {
+        MODEL_CONFIG: "is_hybrid",
+        RUNNER: "max_prefill_batch_size num_gdn num_mamba_like_layers use_prefix_caching",
+    },
+    at_risk=lambda model: model.config.is_hybrid and _batches_prompts(model.runner),
+    in_model=lambda model: (
+        _is_hybrid_without_batches(model.runner) and _batches_prompts(model.runner)
+    ),
     is_needed=lambda: compat.is_before(0, 28),
     releases="v0.24.0 and v0.26.0",
     upstream=f"{PULLS}1725",

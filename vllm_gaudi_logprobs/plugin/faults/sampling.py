@@ -92,6 +92,10 @@ def clear_allowed_ids(call: Call, batch: Any, request: Any) -> Any:
     return result
 
 
+def _raises_without_a_row(runner: Runner) -> bool:
+    return bool(runner.speculative_config or runner.lora_config)
+
+
 # Under sync scheduling, two faults hit a prompt of several chunks. Beside structured output, a
 # chunk in mid-prompt returns a token, which ends or corrupts the request. With speculative decoding
 # or LoRA, a chunk that samples nothing raises, which stops the engine. The async path samples every
@@ -100,12 +104,16 @@ EARLY_TOKEN = Fault(
     "token_in_mid_prompt",
     "with drafts, LoRA or structured output, a long prompt may stop the engine",
     {
-        RUNNER: "scheduler_output speculative_config use_async_scheduling use_structured_output",
+        RUNNER: "scheduler_output use_async_scheduling _form_prefill_batch(contents)",
+        f"{RUNNER_MODULE}:BatchContents": "logits_positions token_ids",
         BATCH: """num_computed_tokens_cpu num_prompt_tokens num_tokens num_tokens_no_spec
             req_id_to_index make_selective_sampling_metadata(req_id_output_token_ids)""",
         f"{BATCH_MODULE}:SamplingMetadata": "generators",
         "vllm.v1.outputs:ModelRunnerOutput": "sampled_token_ids",
     },
+    at_risk=lambda model: (
+        _raises_without_a_row(model.runner) and not model.runner.use_async_scheduling
+    ),
 )
 
 
@@ -122,10 +130,14 @@ def sample_every_chunk(call: Call, runner: Runner, grammar_output: Any) -> Any:
     }
     if not unfinished:
         return call()
-    # While it prepares inputs, the runner takes this to mean "sample every chunk".
-    would_raise = bool(runner.speculative_config or runner.lora_config)
-    runner.use_structured_output = grammar_output is not None or would_raise
-    select = batch.make_selective_sampling_metadata
+    needs_a_row = grammar_output is not None or _raises_without_a_row(runner)
+    form, select = runner._form_prefill_batch, batch.make_selective_sampling_metadata
+
+    def form_with_a_row_each(contents: Any, *args: Any, **kwargs: Any) -> Any:
+        for tokens, rows in zip(contents.token_ids, contents.logits_positions, strict=False):
+            if needs_a_row and not rows:
+                rows.append(len(tokens) - 1)
+        return form(contents, *args, **kwargs)
 
     def keep_seeds(req_id_output_token_ids: Any, *args: Any, **kwargs: Any) -> Any:
         """A token that is thrown away must not use up a seeded draw."""
@@ -135,9 +147,13 @@ def sample_every_chunk(call: Call, runner: Runner, grammar_output: Any) -> Any:
                 metadata.generators.pop(row, None)
         return metadata
 
-    with shadowed(batch, "make_selective_sampling_metadata", keep_seeds):
+    with (
+        shadowed(runner, "_form_prefill_batch", form_with_a_row_each),
+        shadowed(batch, "make_selective_sampling_metadata", keep_seeds),
+    ):
         output = call()
-    for req_id in unfinished:
+    # A pipeline stage before the last samples nothing, and may return anything.
+    for req_id in unfinished if output and output.sampled_token_ids else ():
         slot = batch.req_id_to_index[req_id]
         if early := len(output.sampled_token_ids[slot]):
             output.sampled_token_ids[slot] = []
@@ -153,7 +169,11 @@ def sample_every_chunk(call: Call, runner: Runner, grammar_output: Any) -> Any:
 EMPTY_GATHER = Fault(
     "empty_all_gather",
     "with tensor parallelism and sync scheduling, a long prompt stops the engine",
-    {"vllm.config.parallel:ParallelConfig": "tensor_parallel_size"},
+    {RUNNER: "use_async_scheduling", "vllm.config.parallel:ParallelConfig": "tensor_parallel_size"},
+    at_risk=lambda model: (
+        model.runner.parallel_config.tensor_parallel_size > 1
+        and not model.runner.use_async_scheduling
+    ),
     releases="v0.26.0 and v0.30.0, as operators report from cards",
     is_reproduced=False,
 )
@@ -171,8 +191,10 @@ def project_one_row(
     """Projects one row where the ranks would gather none."""
     if runner.parallel_config.tensor_parallel_size == 1 or logits_indices.numel():
         return call()
-    output, auxiliary, rows, logits, *more = call(logits_indices=logits_indices.new_zeros(1))
-    return output, auxiliary, rows[:0], logits[:0], *more
+    match result := call(logits_indices=logits_indices.new_zeros(1)):
+        case (output, auxiliary, rows, logits, *more) if logits is not None:
+            return output, auxiliary, rows[:0], logits[:0], *more
+    return result  # a pipeline stage before the last projects nothing
 
 
 # The runner hands `logprobs=-1` to the sampler as it is, and cannot read what comes back. vLLM's

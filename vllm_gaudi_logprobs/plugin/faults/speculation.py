@@ -48,6 +48,8 @@ DRAFTS = Fault(
         _VERIFIER_MODULE: "rejection_sample",
     },
     is_needed=_is_greedy_only,
+    at_risk=lambda model: bool(model.runner.speculative_config),
+    reaches=lambda request, found: _is_unfit(request),
     for_scheduler=lambda scheduler: _Unfit(scheduler) if scheduler.num_spec_tokens else None,
 )
 
@@ -120,6 +122,8 @@ GRAMMAR = Fault(
     "with speculative decoding, a scored request with a grammar stops the engine",
     {INPUTS: "vllm_config", SAMPLING_PARAMS: "structured_outputs"},
     is_needed=_drafter_lacks_metadata,
+    at_risk=lambda model: bool(model.runner.speculative_config),
+    reaches=lambda request, found: bool(request.sampling_params.structured_outputs),
 )
 
 

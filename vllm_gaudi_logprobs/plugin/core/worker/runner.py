@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from vllm.distributed.parallel_state import get_pp_group
 
 from ....log import logger
 from ....scoring.accumulator import ChunkResult
@@ -28,21 +29,25 @@ def subclass(base: Any) -> type:
             return result
 
         def warmup_model(self) -> None:
-            if self.scoring_pipeline or self.is_pooling_model:  # the worker may call this twice
+            # The worker may call this twice. Of several pipeline stages, only the last has a head.
+            if self.scoring_pipeline or self.is_pooling_model or not get_pp_group().is_last_rank:
                 super().warmup_model()
                 return
             self._rehearse = startup.rehearsal(self)
-            super().warmup_model()
-            self._rehearse = None
+            try:
+                super().warmup_model()
+            finally:
+                self._rehearse = None
             self.scoring_pipeline = startup.pipeline(self)
             if self.model_status:
                 self.model_status["scorer"] = self.scoring_pipeline.scorer_name
 
         def _update_states(self, scheduler_output: Step, *args: Any, **kwargs: Any) -> Any:
             result = super()._update_states(scheduler_output, *args, **kwargs)
-            self.input_batch.num_prompt_logprobs.clear()  # switches the stock path off
+            chunks = list(steps.chunks(scheduler_output, self))
+            steps.list_as_scored(chunks, self)
             if self.scoring_pipeline:
-                self.scoring_pipeline.begin(steps.chunks(scheduler_output, self))
+                self.scoring_pipeline.begin(chunks)
             return result
 
         def _prepare_inputs(self, scheduler_output: Step, *args: Any, **kwargs: Any) -> Any:
@@ -69,6 +74,8 @@ def subclass(base: Any) -> type:
                 self.scoring_pipeline.collect(token_ids, result[0], lora_logits_mask)
             elif self._rehearse and attn_metadata.is_prompt:
                 self._rehearse(result[0], lora_logits_mask)
+            if self.scoring_pipeline and attn_metadata.is_prompt and steps.needs_flat_output(self):
+                return result[0].flatten(0, -2), *result[1:]
             return result
 
         def _get_prompt_logprobs_dict(self, *args: Any, **kwargs: Any) -> dict[str, ChunkResult]:

@@ -27,6 +27,31 @@ def chunks(step: Step, runner: Runner) -> Iterator[Chunk]:
             )
 
 
+def list_as_scored(chunks: list[Chunk], runner: Runner) -> None:
+    """Keeps the runner's list true: it has each request whose prompt's rows are still needed.
+
+    A model's port may read it, and skip the rows of other prompts. Stock's path would take a
+    request off it at its prompt's end, and knows nothing of the array route's requests.
+    """
+    listed = runner.input_batch.num_prompt_logprobs
+    for req_id in list(listed):
+        request = runner.requests[req_id]
+        if request.num_computed_tokens >= len(request.prompt_token_ids or ()):
+            del listed[req_id]
+    for chunk in chunks:
+        listed.setdefault(chunk.req_id, chunk.scoring.k)
+
+
+def needs_flat_output(runner: Runner) -> bool:
+    """For a listed request, the runner indexes a forward's output by the request's place in it.
+
+    That raises where several prompts share one line. Eagle needs the line, but never shares it.
+    """
+    if not (runner.use_merged_prefill and runner.input_batch.num_prompt_logprobs):
+        return False
+    return not (runner.speculative_config and runner.speculative_config.use_eagle())
+
+
 def prefills(inputs: Any) -> Iterator[tuple[Sequence[str], Tensor]]:
     """Request ids and token ids for each prefill forward, from `_prepare_inputs`' result."""
     (real, _data_parallel_dummies), _decodes = inputs

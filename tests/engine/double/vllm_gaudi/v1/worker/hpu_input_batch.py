@@ -23,7 +23,7 @@ class InputBatch:
     def __init__(self, states):
         self.req_id_to_index = {req_id: index for index, req_id in enumerate(states)}
         self.prev_req_id_to_index = None
-        self.num_prompt_logprobs = dict.fromkeys(states, 0)
+        self.num_prompt_logprobs = {}
         self.num_computed_tokens_cpu = [state.num_computed_tokens for state in states.values()]
         counts = [len(s.prompt_token_ids) + len(s.output_token_ids) for s in states.values()]
         self.num_prompt_tokens, self.num_tokens = list(counts), list(counts)

@@ -15,6 +15,7 @@ class BatchContents:
     context_lens: list
     token_ids: tuple = ()
     blocks: tuple = ()
+    logits_positions: tuple = ()
 
 
 @dataclass
@@ -50,6 +51,7 @@ class HPUModelRunner:
         self.use_prefix_caching = vllm_config.cache_config.enable_prefix_caching
         self.is_driver_worker, self.supports_mm_inputs = True, False
         self.max_num_batched_tokens = vllm_config.scheduler_config.max_num_batched_tokens
+        self.max_prefill_batch_size = 3
         self.sampler = Sampler()
         self.requests = {}
         self._model = model
@@ -108,13 +110,15 @@ class HPUModelRunner:
 
     def _prepare_inputs(self, scheduler_output, num_prefills, num_decodes, warmup=False):
         self._prepare_input_ids(scheduler_output)
-        groups = []
+        groups, self._early_rows = [], {}
         for index, req_id in enumerate(self._req_ids()):
             if self._is_prompt(index, scheduler_output):
                 if not (groups and self._can_merge_prefill_contents(groups[-1], None)):
-                    groups.append(BatchContents([], []))
+                    groups.append(BatchContents([], [], token_ids=[], logits_positions=[]))
                 groups[-1].req_ids.append(req_id)
                 groups[-1].context_lens.append(self.requests[req_id].num_computed_tokens)
+                groups[-1].token_ids.append([0] * self._lengths[req_id])
+                groups[-1].logits_positions.append(self._early_rows.setdefault(req_id, []))
         token_ids = [self._form_prefill_batch(group).token_ids[0] for group in groups]
         return (PrefillInputData([group.req_ids for group in groups], token_ids), None), (
             None,
@@ -164,7 +168,6 @@ class HPUModelRunner:
     @torch.inference_mode()
     def step(self, scheduler_output, grammar_output=None):
         self._update_states(scheduler_output)
-        assert not self.input_batch.num_prompt_logprobs, "the stock path is still switched on"
         self.scheduler_output = scheduler_output
         return self.sample_tokens(grammar_output)
 
@@ -195,7 +198,7 @@ class HPUModelRunner:
         request = self.requests[req_id]
         end = request.num_computed_tokens + self._lengths[req_id]
         is_early = end < len(request.prompt_token_ids) + len(request.output_token_ids)
-        if is_early and not self.use_structured_output:
+        if is_early and not (self.use_structured_output or self._early_rows.get(req_id)):
             return []
         index = self.input_batch.req_id_to_index[req_id]
         self.input_batch.num_tokens[index] += 1

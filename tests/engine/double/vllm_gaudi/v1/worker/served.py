@@ -14,7 +14,8 @@ from vllm_gaudi.v1.worker import hpu_worker
 
 class ServedWorker(WorkerBase):
     def init_device(self):
-        parallel_state._TP = SimpleNamespace(world_size=1, rank_in_group=0)
+        alone = SimpleNamespace(world_size=1, rank_in_group=0, is_last_rank=True)
+        parallel_state._TP = parallel_state._PP = alone
 
     def load_model(self):
         path = self.model_config.model
