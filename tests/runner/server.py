@@ -1,7 +1,9 @@
 """`vllm serve` on the real runner, on loopback."""
 
+import contextlib
 import multiprocessing
 import os
+import random
 import runpy
 import socket
 import sys
@@ -25,9 +27,7 @@ class Server:
 
     def __init__(self, model, *flags, env=None, program=None, fresh=False):
         fresh = fresh or ON_A_CARD
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            self.port = free.getsockname()[1]
+        self.port = _free_port()
         self.model, self.url = model, f"http://127.0.0.1:{self.port}"
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "server.log")
@@ -80,6 +80,14 @@ class Server:
         return requests.post(
             f"{self.url}/v1/completions", json=body, stream=stream, timeout=timeout
         )
+
+
+def _free_port():
+    """Below the ports that the system hands out, so that no connection takes it in the meantime."""
+    while True:
+        with socket.socket() as free, contextlib.suppress(OSError):
+            free.bind(("127.0.0.1", random.SystemRandom().randrange(20000, 32000)))
+            return free.getsockname()[1]
 
 
 def _run(command, variables, log, fresh):

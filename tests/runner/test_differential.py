@@ -16,7 +16,7 @@ from tests.runner.environment import STOCK
 from tests.runner.harness import NGRAM, Engine
 from tests.support.models import prompt_of
 
-ROUNDS = -(-int(os.environ.get("TRAFFIC", "24")) // 2)
+ROUNDS = -(-int(os.environ.get("TRAFFIC", "26")) // 2)
 OPTIONS = {"max_model_len": 512, "max_num_batched_tokens": 2048, "dtype": "float32"}
 
 
@@ -122,10 +122,10 @@ def test_no_request_fares_worse_than_on_stock(llama, scheduling):
                 unlike = [sample for sample, other in pairs if not is_same(sample, other)]
                 seen["as on stock alone" if unlike else "as on stock"] += 1
                 for sample in unlike:
-                    stock = new_stock()  # there a request can inherit the options of an ended one
-                    alone = stock.play(*script_alone(got, request, sample.index, scheduling))[name]
-                    assert is_same(sample, alone.outputs[0]), (
-                        f"{name} of {seed!r}: {request.args[2]}"
-                    )
+                    alone = script_alone(got, request, sample.index, scheduling)
+                    if not is_same(sample, stock.play(*alone)[name].outputs[0]):
+                        stock = new_stock()  # there a request can inherit an ended one's options
+                        expected = stock.play(*alone)[name].outputs[0]
+                        assert is_same(sample, expected), f"{name} of {seed!r}: {request.args[2]}"
     print(dict(seen))
     assert seen["as on stock"] > 2 * ROUNDS
