@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import pytest
 import requests
 import torch
 import uvicorn
@@ -60,6 +61,14 @@ class Core:
     async def abort_requests_async(self, request_ids):
         for request_id in self.running.keys() & request_ids:
             self.running.pop(request_id).cancel()
+
+    async def pause_scheduler_async(self, **options):
+        """As in the mode "abort"."""
+        ends = [
+            EngineCoreOutput(name, [], finish_reason=FinishReason.ABORT) for name in self.running
+        ]
+        await self.abort_requests_async(list(self.running))
+        self._outputs.put_nowait(EngineCoreOutputs(outputs=ends))
 
     async def add_request_async(self, request):
         self.added.append(request)
@@ -121,10 +130,22 @@ class Core:
 
 
 class FrontEnd:
-    def __init__(self, port, app, connections):
-        self.port, self.app, self._connections = port, app, connections
+    def __init__(self, port, app, loop, connections):
+        self.port, self.app, self._loop, self._connections = port, app, loop, connections
         self.engine = app.state.engine_client
         self.core = self.engine.engine_core
+
+    def run(self, coroutine):
+        """In the server's event loop."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(60)
+
+    def connect(self):
+        """Little fits in this socket's buffer."""
+        connection = self._connections.enter_context(socket.socket())
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+        connection.settimeout(60)
+        connection.connect(("127.0.0.1", self.port))
+        return connection
 
     def post(self, path, **body):
         url = f"http://127.0.0.1:{self.port}{path}"
@@ -138,6 +159,27 @@ class FrontEnd:
         client.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
         client.request("POST", path, json.dumps(body), HEADERS)
         return client
+
+
+def on_the_wire(path, body, then="close", version="1.1"):
+    text = json.dumps(body)
+    headers = HEADERS | {"Host": "x", "Content-Length": len(text), "Connection": then}
+    lines = [f"POST {path} HTTP/{version}", *(f"{name}: {it}" for name, it in headers.items())]
+    return "\r\n".join([*lines, "", text]).encode()
+
+
+def echo(*firsts, length=700, **options):
+    """A prompt for each first token. One of 700 tokens takes more than half of 1 MiB."""
+    prompts = [[first] * length for first in firsts]
+    return {"prompt": prompts, "echo": True, "logprobs": 100, "max_tokens": 1, **options}
+
+
+def firsts(front):
+    return [request.prompt_token_ids[0] for request in front.core.added]
+
+
+def settle():
+    time.sleep(0.3)
 
 
 def _find(name, *modules):
@@ -173,11 +215,15 @@ _PARSER_PACKAGES = ("common", "launchers", "openai")
 
 
 @contextmanager
-def front_end(path, *flags, **options):
-    """The options are those of `ModelConfig`."""
+def front_end(path, *flags, program=lambda app: None, lifespan=None, **options):
+    """`program` gets the app before it starts. The options are those of `ModelConfig`."""
     loop = asyncio.new_event_loop()
     app = loop.run_until_complete(_build(str(path), flags, options))
-    config = uvicorn.Config(app, log_config=None, lifespan="off", timeout_graceful_shutdown=1)
+    app.middleware_stack = None  # SageMaker's part of `build_app` has built it already
+    program(app)
+    app.router.lifespan_context = lifespan
+    mode = "on" if lifespan else "off"
+    config = uvicorn.Config(app, log_config=None, lifespan=mode, timeout_graceful_shutdown=1)
     server = app.state.server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
@@ -185,15 +231,29 @@ def front_end(path, *flags, **options):
         thread.start()
         try:
             with ExitStack() as connections:
-                yield (front := FrontEnd(listener.getsockname()[1], app, connections))
+                yield (front := FrontEnd(listener.getsockname()[1], app, loop, connections))
             wait_until(lambda: not (pending() or front.core.running))
         finally:
             server.should_exit = True
             thread.join()
             for task in (tasks := asyncio.all_tasks(loop)):
                 task.cancel()
-            loop.run_until_complete(asyncio.wait(tasks))
+            if tasks:
+                loop.run_until_complete(asyncio.wait(tasks))
             loop.close()
+
+
+@pytest.fixture
+def start(register, llama):
+    """Starts a front end with a budget of 1 MiB. Names in capitals are the plugin's settings."""
+    with ExitStack() as servers:
+
+        def start(*flags, **options):
+            environment = {name: options.pop(name) for name in list(options) if name.isupper()}
+            register(**{"MAX_PENDING_MB": "1"} | environment)
+            return servers.enter_context(front_end(llama.path, *flags, **options))
+
+        yield start
 
 
 def pending():

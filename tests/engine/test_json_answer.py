@@ -1,13 +1,11 @@
 """The JSON routes' limits, budget and errors, behind vLLM's own API server."""
 
+# ruff: noqa: F811
 import asyncio
 import copy
 import http.client
 import json
-import socket
-import time
 import tracemalloc
-from contextlib import ExitStack
 
 import pytest
 from vllm import SamplingParams
@@ -17,61 +15,36 @@ from vllm.logprobs import Logprob
 from tests.engine.front_end import (
     CHAT,
     COMPLETIONS,
-    HEADERS,
     TOKENS,
     VLLM,
     count,
-    front_end,
+    echo,
+    firsts,
+    on_the_wire,
     pending,
+    settle,
+    start,  # noqa: F401
     wait_until,
 )
 from vllm_gaudi_logprobs import settings
-from vllm_gaudi_logprobs.plugin.arrays import feature as arrays
 from vllm_gaudi_logprobs.plugin.http import pacing
 from vllm_gaudi_logprobs.plugin.json_answer.feature import JSON_ANSWER
 from vllm_gaudi_logprobs.plugin.json_answer.scores import PromptScores
 from vllm_gaudi_logprobs.plugin.json_answer.texts import texts_of
+from vllm_gaudi_logprobs.plugin.wire import array_route
 
 MIB = 2**20
 NAN, KNOWN_FAULT = 9, 8
 
 
-@pytest.fixture
-def start(register, llama):
-    with ExitStack() as servers:
-
-        def start(*flags, **environment):
-            register(**{"MAX_PENDING_MB": "1"} | environment)
-            return servers.enter_context(front_end(llama.path, *flags))
-
-        yield start
-
-
-def echo(*firsts, length=700, **options):
-    """A prompt for each first token. One of 700 tokens takes more than half of 1 MiB."""
-    prompts = [[first] * length for first in firsts]
-    return {"prompt": prompts, "echo": True, "logprobs": 100, "max_tokens": 1, **options}
-
-
-def firsts(front):
-    return [request.prompt_token_ids[0] for request in front.core.added]
-
-
-def settle():
-    time.sleep(0.3)
-
-
-def test_requests_wait_their_turn_and_a_list_is_admitted_whole(start):
+def test_requests_wait_in_order_and_a_list_is_admitted_whole(start):
     front = start()
     first = front.send(COMPLETIONS, **echo(21))
     wait_until(lambda: firsts(front) == [21])
     assert pending() == 699 * (8 * 101 + 4) + 100 * 100
     second = front.send(COMPLETIONS, **echo(22, 23, length=350))
     settle()
-    leaving, last = (
-        front.send(COMPLETIONS, **echo(24)),
-        front.send(COMPLETIONS, **echo(25, length=2)),
-    )
+    leaving, last = (front.send(COMPLETIONS, **echo(first)) for first in (24, 25))
     assert front.post(COMPLETIONS, prompt=[26], max_tokens=1).ok  # unscored
     settle()
     assert firsts(front) == [21, 26]
@@ -81,7 +54,7 @@ def test_requests_wait_their_turn_and_a_list_is_admitted_whole(start):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_reads_nothing_loses_its_share(start, monkeypatch, logged, stream):
+def test_a_client_that_reads_nothing_loses_its_reservation(start, monkeypatch, logged, stream):
     monkeypatch.setattr(pacing, "STALL_SECONDS", 0.5)
     front = start()
     front.core.tokens_allowed = lambda request: 1
@@ -112,7 +85,7 @@ def test_an_unread_answer_holds_only_its_arrays_until_its_client_leaves(start, s
         tracemalloc.stop()
 
 
-def test_a_stream_holds_no_share_while_it_generates(start):
+def test_a_stream_holds_no_reservation_while_it_generates(start):
     front = start()
     front.core.tokens_allowed = lambda request: 2
     sampling = {"prompt_logprobs": 100, "max_tokens": 9}
@@ -158,7 +131,7 @@ def test_a_request_that_only_scores_passes_one_that_waits_for_a_generation(start
     assert all(json.load(client.getresponse())["choices"] for client in (scoring, *clients))
 
 
-def test_a_stream_that_stalls_before_its_last_echo_loses_its_share(start, monkeypatch):
+def test_a_stream_that_stalls_before_its_last_echo_loses_its_reservation(start, monkeypatch):
     monkeypatch.setattr(pacing, "STALL_SECONDS", 0.5)
     front = start()
     # The first sample's tokens fill the socket while the second one waits for a seat.
@@ -170,13 +143,15 @@ def test_a_stream_that_stalls_before_its_last_echo_loses_its_share(start, monkey
 
 def test_vllms_own_part_of_an_answer_goes_out_in_small_writes(start, monkeypatch):
     """Each write has a time limit, which a large one would turn into a lowest speed."""
-    front, sizes, send_in_time = start(), [], pacing.send_in_time
+    sizes = []
 
-    async def noting(send, message):
-        sizes.append(len(message.get("body", b"")))
-        await send_in_time(send, message)
+    def noting(app):
+        async def serve(scope, receive, send):
+            await app(scope, receive, lambda it: sizes.append(len(it.get("body", b""))) or send(it))
 
-    monkeypatch.setattr(pacing, "send_in_time", noting)
+        return serve
+
+    front = start(program=lambda app: app.add_middleware(noting))
     monkeypatch.setattr(front.core, "_is_unread", lambda request: False)  # it is no stream
     body = {"prompt": [21, 22], "prompt_logprobs": 1, "logprobs": 150, "max_tokens": 400}
     assert len(front.post(COMPLETIONS, **body).json()["choices"][0]["logprobs"]["tokens"]) == 400
@@ -185,19 +160,11 @@ def test_vllms_own_part_of_an_answer_goes_out_in_small_writes(start, monkeypatch
 
 def test_a_request_does_not_inherit_the_answer_before_it_on_its_connection(start):
     """uvicorn starts a pipelined request in the context of the one before it."""
-    front, wire = start(), ""
+    front = start()
     scored = {"prompt": [21, 22, 23], "max_tokens": 1, "prompt_logprobs": 1}
-    for path, body, then in [
-        (COMPLETIONS, {"prompt": [21]}, "keep-alive"),
-        ("/invocations", scored, "close"),
-    ]:
-        text = json.dumps(body)
-        headers = HEADERS | {"Host": "x", "Content-Length": len(text), "Connection": then}
-        lines = [f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
-        wire += "\r\n".join([*lines, "", text])
-    with socket.create_connection(("127.0.0.1", front.port), timeout=60) as connection:
-        connection.sendall(wire.encode())
-        answer = json.loads(connection.makefile("rb").read().rpartition(b"\r\n\r\n")[2])
+    wire = on_the_wire(COMPLETIONS, scored | {"prompt": [21, 30]}, "keep-alive")
+    (connection := front.connect()).sendall(wire + on_the_wire("/invocations", scored))
+    answer = json.loads(connection.makefile("rb").read().rpartition(b"\r\n\r\n")[2])
     _, second, third = answer["choices"][0]["prompt_logprobs"]
     assert "22" in second and "23" in third and not pending()
 
@@ -220,20 +187,21 @@ def test_a_prompt_that_may_have_images_waits_before_it_is_rendered(start, monkey
     front, rendered = start(), []
     front.engine.model_config = copy.copy(front.engine.model_config)
     front.engine.model_config.__class__ = TakesImages
-    for serving in (front.app.state.openai_serving_chat, front.app.state.serving_tokens):
-        check = serving._check_model
-        monkeypatch.setattr(serving, "_check_model", lambda r, f=check: rendered.append(r) or f(r))
+    models = front.app.state.openai_serving_models  # asked before a prompt is rendered
+    monkeypatch.setattr(models, "is_base_model", lambda name: rendered.append(name) or True)
     ask = {"prompt_logprobs": 100, "max_tokens": 1}
     body = {"messages": [{"role": "user", "content": "a" * 292}], **ask}
     body = body if path == CHAT else {"token_ids": [22] * 299, "sampling_params": ask}
     first = front.send(COMPLETIONS, **echo(21))
     wait_until(pending)
-    second = front.send(path, **body)
+    second = front.send(path, **body, model="any")
     settle()
     assert not rendered
     first.close()
     response = second.getresponse()
-    assert pending() == 298 * (8 * 101 + 4) + 100 * 100  # what it needs, now that this is known
+    assert (
+        rendered and pending() == 298 * (8 * 101 + 4) + 100 * 100
+    )  # what it needs, now that this is known
     assert len(json.load(response)["prompt_logprobs"]) == 299
 
 
@@ -246,9 +214,7 @@ def test_errors_have_their_status_and_end_the_other_prompts(start, stream):
     front = start()
     front.core.tokens_allowed = lambda request: 0 if request.prompt_token_ids[0] == 21 else 1
     for first, status in ((NAN, 500), (KNOWN_FAULT, 400)):
-        answer = front.post(
-            COMPLETIONS, **echo(21, 22, first, length=9, stream=stream, max_tokens=5)
-        )
+        answer = front.post(COMPLETIONS, **echo(21, 22, first, length=9, stream=stream))
         assert answer.status_code == status and "index 2" in answer.json()["error"]["message"]
         wait_until(lambda: not (front.core.running or pending()))
         params = {"prompt_logprobs": 0}
@@ -272,7 +238,7 @@ def test_a_refusal_has_the_full_count_and_does_not_queue(start, monkeypatch, log
     front.send(COMPLETIONS, **echo(21))
     wait_until(lambda: firsts(front))
     for has_route in (False, True):
-        monkeypatch.setenv("VLLM_PLUGINS", arrays.ENTRY_POINT * has_route)
+        monkeypatch.setenv("VLLM_PLUGINS", array_route.ENTRY_POINT * has_route)
         answer = front.post(COMPLETIONS, **echo(22, 23, 24, n=2, stream=stream))
         assert answer.status_code == 400 and f"asks for {3 * 699 * 101 * 2} " in answer.text
         assert ("/v1/prompt_logprobs" in answer.text) == (has_route and VLLM >= (0, 26))
@@ -303,14 +269,14 @@ def test_an_unread_answer_keeps_its_texts_when_other_models_take_their_place(sta
     assert json.load(response)["choices"] == front.post(COMPLETIONS, **body).json()["choices"]
 
 
-def test_a_mark_that_vllm_drops_gives_an_error(start, monkeypatch):
+def test_a_placeholder_that_vllm_drops_gives_an_error(start, monkeypatch):
     front, prepare = start(), PromptScores.prepare
 
-    def prepare_and_lose_the_mark(scores):
+    def prepare_and_lose_the_placeholder(scores):
         yield from prepare(scores)
-        scores.stand_in[-1][0].decoded_token = "another text"
+        scores.placeholder[-1][0].decoded_token = "another text"
 
-    monkeypatch.setattr(PromptScores, "prepare", prepare_and_lose_the_mark)
+    monkeypatch.setattr(PromptScores, "prepare", prepare_and_lose_the_placeholder)
     answer = front.post(COMPLETIONS, prompt=[21, 22], prompt_logprobs=1, max_tokens=1)
     assert answer.status_code == 500 and "Upgrade" in answer.text
 
@@ -330,11 +296,11 @@ def test_another_route_in_the_server_gets_vllms_own_types(start):
 
 
 def test_many_long_answers_take_turns_with_everything_else(monkeypatch):
-    monkeypatch.setattr(pacing, "_TURN_SECONDS", -1)
+    monkeypatch.setattr(pacing, "_SLICE_SECONDS", -1)
     done, steps_in_each_round = [], []
 
     async def write():
-        async for step in pacing.in_turns(iter(range(10))):
+        async for step in pacing.paced(iter(range(10))):
             done.append(step)
 
     async def watch():

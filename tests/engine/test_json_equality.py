@@ -13,7 +13,8 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 from vllm.v1.engine import logprobs as vllm_logprobs
 
 from tests.engine.front_end import CHAT, COMPLETIONS, FAILING, TOKENS, VLLM, front_end
-from vllm_gaudi_logprobs.plugin.json_answer import middleware, scores
+from vllm_gaudi_logprobs.plugin.json_answer import answer as json_answer
+from vllm_gaudi_logprobs.plugin.json_answer import scores
 
 TEXT = (
     'He said "a\\b" , didn\'t he ?\n\t\x00\x1f\x7f\u2028 [{"0": null}] \ufffd '
@@ -169,12 +170,12 @@ def test_the_answer_is_vllms_own(front, monkeypatch):
         draw = random.Random(seed)
         path, body = draw_request(draw, front)
         monkeypatch.setattr(scores, "_ENTRIES_AT_ONCE", draw.choice([1, 7, 50, 2048]))
-        monkeypatch.setattr(middleware, "_LEAST_BYTES", least := draw.choice([200, 2**16]))
-        monkeypatch.setattr(middleware, "_MOST_BYTES", 4 * least)
+        monkeypatch.setattr(json_answer, "_LEAST_BYTES", least := draw.choice([200, 2**16]))
+        monkeypatch.setattr(json_answer, "_MOST_BYTES", 4 * least)
         ours = parsed(front.post(path, **body))
         assert not any(made), "vLLM has made objects of a prompt's scores"
         with monkeypatch.context() as patch:
-            patch.setattr(middleware, "_ROUTES", ())
+            patch.delitem(front.app.state._state, "gaudi_logprobs_answer_class")
             assert ours == parsed(front.post(path, **body)), (seed, path, body)
         vllms_rows, errors = vllms_rows + sum(made), errors + (ours[0] != 200)
         made.clear()

@@ -5,6 +5,7 @@ import copy
 import http.client
 import json
 import socket
+import tempfile
 import threading
 import time
 import tracemalloc
@@ -21,10 +22,12 @@ from prometheus_client import REGISTRY
 from vllm import envs
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+from tests.engine.front_end import on_the_wire
 from tests.support.arrays import ask_for, rows_of_answer
 from vllm_gaudi_logprobs import settings
 from vllm_gaudi_logprobs.plugin.arrays import bodies
 from vllm_gaudi_logprobs.plugin.http import pacing
+from vllm_gaudi_logprobs.plugin.http.request import Middleware
 from vllm_gaudi_logprobs.plugin.wire import extra_args, results
 from vllm_gaudi_logprobs.scoring.rows import Rows
 
@@ -48,6 +51,7 @@ def over_the_wire(value):
 class Stub:
     """The parts of vLLM's engine client and of its serving objects that the route uses."""
 
+    input_processor = None
     renderer = SimpleNamespace(tokenizer=None)
     model_config = SimpleNamespace(get_vocab_size=lambda: 2000, max_model_len=9000, max_logprobs=K)
 
@@ -65,10 +69,6 @@ class Stub:
         self.scored.append(prompt["name"])
         if prompt["name"] == "failing":
             raise ValueError("the engine says no")
-        if prompt["name"] == "aborted":
-            sample = SimpleNamespace(finish_reason="abort")
-            yield SimpleNamespace(kv_transfer_params=None, outputs=[sample])
-            return
         rows = numbered(
             len(prompt["prompt_token_ids"]) - 1, extra_args.scoring_params_of(params, 2000)
         )
@@ -111,6 +111,7 @@ def served(register, monkeypatch):
     monkeypatch.setattr(envs, "VLLM_PLUGINS", ["gaudi_logprobs"], raising=False)
     app, stub = FastAPI(), Stub()
     app.add_exception_handler(ValueError, lambda _, error: JSONResponse(str(error), 400))
+    app.add_middleware(Middleware)
     app.state.engine_client = app.state.openai_serving_models = stub
     app.state.openai_serving_completion = stub
     route.ArrayRoute().attach_router(app)
@@ -127,35 +128,64 @@ def served(register, monkeypatch):
             thread.join()
 
 
-def test_requests_beyond_the_budget_wait_their_turn(served):
+def test_a_request_beyond_the_budget_waits_and_a_small_one_passes_it(served):
     first, second, small = served.send("first", 30), served.send("second", 30), served.send("s", 1)
-    assert served.stub.scored == ["first"]
-    assert pending() == 30 * 128 * ask_for(2, K).row_bytes
-    assert [len(rows_of_answer(json.load(c.getresponse())).ranks) for c in (first, small)] == [
-        30 * 128,
-        128,
-    ]
-    assert served.stub.scored == ["first", "second", "s"] and second.getresponse().status == 200
+    assert len(rows_of_answer(json.load(small.getresponse())).ranks) == 128
+    wait_until(lambda: pending() == 30 * 128 * ask_for(2, K).row_bytes)
+    assert served.stub.scored == ["first", "s"]
+    assert len(rows_of_answer(json.load(first.getresponse())).ranks) == 30 * 128
+    assert second.getresponse().status == 200
 
 
 def test_a_result_larger_than_the_budget_runs_alone(served):
-    first, large, _ = served.send("first", 20), served.send("large", 45), served.send("last", 1)
+    first, large = served.send("first", 20), served.send("large", 45)
     assert served.stub.scored == ["first"]
     first.close()
     wait_until(lambda: pending() > BUDGET)
-    response = large.getresponse()
+    response, _ = large.getresponse(), served.send("last", 1)
     assert served.stub.scored == ["first", "large"]
     assert response.read().endswith(b'"}')
     wait_until(lambda: "last" in served.stub.scored)
 
 
-def test_a_client_that_leaves_the_queue_lets_the_next_in(served):
-    _, second, _ = served.send("first", 30), served.send("second", 30), served.send("small", 1)
+def test_a_client_that_leaves_the_queue_takes_no_room(served):
+    first, second, _ = served.send("first", 30), served.send("second", 30), served.send("last", 30)
     second.close()
-    wait_until(lambda: served.stub.scored == ["first", "small"])
+    time.sleep(0.3)
+    first.close()
+    wait_until(lambda: served.stub.scored == ["first", "last"])
 
 
-def test_a_client_that_reads_nothing_loses_its_share_and_its_answer(served, monkeypatch, logged):
+def test_a_slow_reader_gives_memory_back_to_a_request_that_waits(served):
+    tracemalloc.start()
+    try:
+        slow = served.send("slow", 36).getresponse()
+        served.send("waiting", 50)
+        with tempfile.TemporaryFile() as body:
+            for _ in range(32):  # of 48 MiB in base64; the sockets hold a few more
+                body.write(slow.read(MIB))
+            wait_until(lambda: pending() < 16 * MIB)
+            assert pending() > 0 and tracemalloc.get_traced_memory()[0] < pending() + 6 * MIB
+            tracemalloc.stop()
+            body.write(slow.read())
+            body.seek(0)
+            got = rows_of_answer(json.load(body))
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(got.scores, numbered(36 * 128, ask_for(2, K)).scores)
+
+
+def test_a_client_of_http_1_0_gets_no_chunks(served):
+    body = {"prompt": [1] * 129, "prompt_logprobs": K}
+    with socket.create_connection(("127.0.0.1", served.port), timeout=60) as connection:
+        connection.sendall(on_the_wire(PATH, body, version="1.0"))
+        answer = json.loads(connection.makefile("rb").read().partition(b"\r\n\r\n")[2])
+    assert len(rows_of_answer(answer).ranks) == 128
+
+
+def test_a_client_that_reads_nothing_loses_its_reservation_and_its_answer(
+    served, monkeypatch, logged
+):
     monkeypatch.setattr(pacing, "STALL_SECONDS", 1)
     idle, second = served.send("idle", 30), served.send("second", 30)
     assert second.getresponse().read().endswith(b'"}')
@@ -176,14 +206,9 @@ def test_a_client_that_leaves_frees_its_arrays_at_once(served):
         tracemalloc.stop()
 
 
-def test_a_request_that_fails_gives_its_share_back(served):
+def test_a_request_that_fails_gives_its_reservation_back(served):
     assert served.send("failing", 30).getresponse().status == 400
     wait_until(lambda: not pending())
-
-
-def test_a_request_that_the_engine_aborts_gets_503(served):
-    response = served.send("aborted", 1).getresponse()
-    assert response.status == 503 and "(abort)" in json.load(response)["error"]["message"]
 
 
 def test_a_body_that_stalls_gets_408(served, monkeypatch):

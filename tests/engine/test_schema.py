@@ -75,7 +75,8 @@ def test_base64_of_parts_is_that_of_the_whole(parts):
 
 def test_a_large_array_goes_out_in_parts():
     array = np.arange(5_000_000, dtype=np.int32).reshape(-1, 100)[:, 1:]
-    parts = list(npy.dump([array[:7], array[7:]]))
+    blocks = [array[:7], array[7:]]
+    parts = [npy.header(blocks), *(rows.tobytes() for it in blocks for rows in npy.cut(it))]
     assert max(map(len, parts)) <= 2**16
     assert np.array_equal(npy.parse_integers(b"".join(npy.to_base64(parts)).decode()), array)
 

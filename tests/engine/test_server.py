@@ -32,6 +32,7 @@ def engine(double, register, llama, monkeypatch):
     register(MAX_ENTRIES="600")
     engine = object.__new__(AsyncLLM)
     engine.loop = Loop(llama)
+    engine.input_processor = engine.loop._inputs
     engine.model_config = engine.loop.runner.model_config
     return engine
 
@@ -44,7 +45,9 @@ def serve(engine, prompts, k, n=1, over_http=True):
         streams = [engine.generate({"prompt_token_ids": p}, params, "a") for p in prompts]
         outputs.extend([output for stream in streams async for output in stream])
 
-    asyncio.run((http.Middleware(route) if over_http else route)({}, None, None))
+    asyncio.run(
+        (http.Middleware(route) if over_http else route)({"type": "http", "path": "/"}, None, None)
+    )
     return outputs
 
 

@@ -45,7 +45,7 @@ def wait_until_pending(server, is_any):
 def test_two_api_servers_with_a_key(llama):
     def ask(path):
         answer = requests.post(server.url + path, json=body, headers=HEADERS, timeout=600)
-        assert answer.ok and ("content-length" in answer.headers) == (path == "/invocations")
+        assert answer.ok and "content-length" not in answer.headers  # as it is written from arrays
         return json.dumps(answer.json()["choices"])
 
     prompt = prompt_of(100)
@@ -53,8 +53,7 @@ def test_two_api_servers_with_a_key(llama):
     with Server(llama.path, *FLAGS, "--api-server-count", "2", "--api-key", "a-key") as server:
         url = f"{server.url}/v1/completions"
         assert requests.post(url, json=body, timeout=60).status_code == 401
-        vllms_own = ask("/invocations")  # the same handler, on a route that the plugin leaves alone
-        assert {ask("/v1/completions") for _ in range(8)} == {vllms_own}
+        assert {ask("/v1/completions") for _ in range(8)} == {ask("/invocations")}
         with ThreadPoolExecutor(16) as pool:  # enough at once for both API servers to get some
             for choices in pool.map(ask, ["/v1/completions"] * 32):
                 positions = json.loads(choices)[0]["prompt_logprobs"]
@@ -83,11 +82,11 @@ def status(server, path=CHAT, **body):
         return client.getresponse().status
 
 
-def test_a_refused_batch_of_chats_leaves_all_its_images_usable(server):
+def test_a_refused_chat_leaves_its_images_usable(server):
     batch = [messages(seed) for seed in range(10, 15)]
-    assert status(server, f"{CHAT}/batch", messages=batch, prompt_logprobs=900) == 400
+    assert status(server, f"{CHAT}/batch", messages=batch, prompt_logprobs=1) == 400
+    assert status(server, messages=batch[0], prompt_logprobs=900, n=50) == 400
     assert [status(server, messages=one) for one in batch] == [200] * 5
-    assert status(server, f"{CHAT}/batch", messages=batch, prompt_logprobs=1) == 200
 
 
 def test_a_request_that_waits_harms_no_other_with_the_same_image(server, llava):  # noqa: F811

@@ -33,8 +33,7 @@ from .faults import (
     speculation,
     windows,
 )
-from .http.feature import GAUGES, HTTP
-from .http.streams import STREAMS
+from .http.feature import GAUGES, HTTP, ROUTES
 from .json_answer.feature import JSON_ANSWER
 from .patching import plan, seams
 from .patching.fault import Fault
@@ -57,10 +56,10 @@ FEATURES = (
     *_faults_in(sampling, speculation, preemption, prefix_cache, batching, hybrid, nan, http),
     *_faults_in(fused_kernel, windows, experts, flat_input, rope, images, quantization, refused),
     HTTP,
+    ROUTES,
     GAUGES,
     ARRAYS,
     JSON_ANSWER,
-    STREAMS,
 )
 # If the core has drifted, only these are patched, so that unscored requests run as on stock.
 IF_DRIFTED = (CORE, FRONT_END_REFUSAL, ENGINE_REFUSAL, IMAGE_HANDOVER, HTTP)

@@ -14,22 +14,25 @@ from numpy.typing import NDArray
 _ENCODED_AT_ONCE = 3 * 2**14
 
 
-def dump(blocks: Sequence[NDArray[Any]]) -> Iterator[bytes]:
-    """The file of the blocks' concatenation, a few rows at a time."""
+def header(blocks: Sequence[NDArray[Any]]) -> bytes:
+    """Of the file of the blocks' concatenation. Their bytes follow it."""
     shape = (sum(map(len, blocks)), *blocks[0].shape[1:])
-    header = {"descr": blocks[0].dtype.str, "fortran_order": False, "shape": shape}
-    npy_format.write_array_header_1_0(file := io.BytesIO(), header)
-    yield file.getvalue()
-    for block in blocks:
-        step = max(1, _ENCODED_AT_ONCE // max(1, block[:1].nbytes))
-        for first in range(0, len(block), step):
-            yield block[first : first + step].tobytes()
+    fields = {"descr": blocks[0].dtype.str, "fortran_order": False, "shape": shape}
+    npy_format.write_array_header_1_0(file := io.BytesIO(), fields)
+    return file.getvalue()
+
+
+def cut(block: NDArray[Any], nbytes: int = _ENCODED_AT_ONCE) -> Iterator[NDArray[Any]]:
+    """Views of about that size, of whole rows."""
+    step = max(1, nbytes // max(1, block[:1].nbytes))
+    return (block[first : first + step] for first in range(0, len(block), step))
 
 
 def to_base64(parts: Iterable[bytes]) -> Iterator[bytes]:
+    """An empty part gives a step too, in which the caller can pause."""
     held = b""  # base64 takes three bytes at a time
     for part in parts:
-        for first in range(0, len(part), _ENCODED_AT_ONCE):
+        for first in range(0, len(part) or 1, _ENCODED_AT_ONCE):
             held += part[first : first + _ENCODED_AT_ONCE]
             whole = len(held) - len(held) % 3
             yield base64.b64encode(held[:whole])

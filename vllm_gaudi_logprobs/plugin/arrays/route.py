@@ -4,13 +4,14 @@ import asyncio
 import uuid
 from contextlib import aclosing
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.completion.serving import GenerationError
 from vllm.entrypoints.serve.utils import api_utils
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -20,13 +21,15 @@ from ...scoring.failure import Failure
 from ...scoring.params import ScoringParams
 from ..core.admission import check_size
 from ..core.refusal import MODEL_IS_GONE, Refusal
-from ..http.budget import budget
+from ..http.batch import Batch
 from ..http.metrics import count_refusal, counting_refusals
 from ..http.pacing import PacedResponse
+from ..http.request import current_request
 from ..patching import compat, plan
-from ..wire import extra_args, results
-from . import answer, bodies, schema
-from . import feature as arrays
+from ..wire import array_route, extra_args, results
+from . import bodies, schema
+from .answer import ArrayAnswer, PromptLogprobsResponse
+from .feature import ARRAYS
 
 PATH = "/v1/prompt_logprobs"  # vLLM's API key guards everything under /v1
 
@@ -34,24 +37,24 @@ PATH = "/v1/prompt_logprobs"  # vLLM's API key guards everything under /v1
 class ArrayRoute:
     """The endpoint plugin. vLLM loads it only if `VLLM_PLUGINS` names it."""
 
-    name = arrays.ENTRY_POINT
+    name = array_route.ENTRY_POINT
     required_tasks = ("generate",)
 
     def attach_router(self, app: FastAPI) -> None:
-        if not plan.is_on(arrays.ARRAYS):
+        if not plan.is_on(ARRAYS):
             logger.warning("vllm-gaudi-logprobs: %s is absent, as the plugin is off.", PATH)
             return
 
-        async def prompt_logprobs() -> Response:
+        async def prompt_logprobs(raw_request: Request) -> Response:
             """Scores one prompt, and returns base64 .npy arrays."""
-            return _Exchange()
+            return await _serve(raw_request)
 
-        # The exchange reads the body itself, as FastAPI would parse all of it, at any size.
+        # The route reads the body itself, as FastAPI would parse all of it, at any size.
         content = {"application/json": {"schema": schema.JSON_SCHEMA}}
         app.post(
             PATH,
             dependencies=[Depends(api_utils.validate_json_request)],
-            response_model=answer.PromptLogprobsResponse,
+            response_model=PromptLogprobsResponse,
             openapi_extra={"requestBody": {"required": True, "content": content}},
         )(prompt_logprobs)
 
@@ -61,7 +64,7 @@ class ArrayRoute:
 
 @dataclass(frozen=True)
 class _Checked:
-    """What is kept of a request while it waits for its share. Its body is not kept."""
+    """What is kept of a request while it waits for the budget. Its body is not kept."""
 
     prompt: Any  # as vLLM's renderer made it
     scoring: ScoringParams
@@ -70,22 +73,25 @@ class _Checked:
     model_config: Any  # of the model that it was tokenized and checked for
 
 
-class _Exchange(Response):
-    """A whole request, from its body to its answer's last byte.
+class _OnePrompt(Batch):
+    def __init__(self) -> None:
+        super().__init__()
+        self._is_held_until_sent = True
 
-    A handler returns before its answer is sent, so it could not hold a share of the budget for long
-    enough. A response can, and one `with` block gives the share back however the request ends.
-    """
+    def row_bytes(self, scoring: ScoringParams) -> int:
+        return scoring.row_bytes
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        raw_request = Request(scope, receive)
-        request = await _check(raw_request)
-        if isinstance(request, Response):
-            return await request(scope, receive, send)
-        nbytes = request.scoring.nbytes(len(request.prompt["prompt_token_ids"]))
-        with budget().share(nbytes) as share:
-            response = await _score(request, raw_request, share.admitted)
-            await (response or Response())(scope, receive, send)  # None if the client has left
+
+async def _serve(raw_request: Request) -> Response:
+    request = await _check(raw_request)
+    if isinstance(request, Response):
+        return request
+    try:
+        return await _score(request, raw_request) or Response()  # None if the client has left
+    except GenerationError as error:
+        if error.status_code != HTTPStatus.SERVICE_UNAVAILABLE:
+            raise
+        return bodies.error(error.status_code, str(error))
 
 
 async def _check(raw_request: Request) -> _Checked | Response:
@@ -113,10 +119,14 @@ async def _check(raw_request: Request) -> _Checked | Response:
 
 @api_utils.with_cancellation  # type: ignore[untyped-decorator]
 @api_utils.load_aware_call  # type: ignore[untyped-decorator]
-async def _score(request: _Checked, raw_request: Request, admitted: asyncio.Event) -> Response:
+async def _score(request: _Checked, raw_request: Request) -> Response:
     """It is cancelled if the connection drops, which ends the wait or aborts the request."""
-    await admitted.wait()
     state, scoring = raw_request.app.state, request.scoring
+    prompt, http_request = request.prompt["prompt_token_ids"], current_request()
+    if http_request is None:
+        raise compat.generation_error(f"{PATH} needs an app that vLLM's build_app has made.")
+    http_request.open(batch := _OnePrompt())
+    await batch.wait_for_room(state.engine_client, scoring.nbytes(len(prompt)))
     models = state.openai_serving_models
     adapter = models.lora_requests.get(request.model)
     if request.model and not (adapter or models.is_base_model(request.model)):
@@ -141,13 +151,10 @@ async def _score(request: _Checked, raw_request: Request, admitted: asyncio.Even
     if state.engine_client.model_config is not request.model_config:
         _refuse_as_its_model_is_gone()
     # Taken out, since vLLM may refer to the output for a while yet.
-    if packed := (output.kv_transfer_params or {}).pop(extra_args.KEY, None):
-        prompt, cached = request.prompt["prompt_token_ids"], output.num_cached_tokens or 0
-        return PacedResponse(answer.encode(prompt, cached, scoring, results.unpack(packed)))
-    if (reason := output.outputs[0].finish_reason) in ("length", "stop"):
+    if not (packed := (output.kv_transfer_params or {}).pop(extra_args.KEY, None)):
         raise compat.generation_error(Failure.NO_RESULT.message)
-    # A pause, a sleep or a shutdown has aborted it. Clients retry this status.
-    return bodies.error(503, f"The request ended early ({reason}). Send it again.")
+    answer = ArrayAnswer(prompt, output.num_cached_tokens or 0, scoring, results.unpack(packed))
+    return PacedResponse(answer.write(batch), answer.length)
 
 
 def _refuse_as_its_model_is_gone() -> None:

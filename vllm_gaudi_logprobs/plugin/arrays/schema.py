@@ -1,4 +1,4 @@
-"""The array route's request, and the checks that turn it into an `ScoringParams`.
+"""The array route's request, and the checks that turn it into `ScoringParams`.
 
 An id takes 2 bytes in JSON and up to 40 as a Python object. So the two fields that can be long stay
 JSON text until their size has been checked, and a bad body costs a few times its own size at most.

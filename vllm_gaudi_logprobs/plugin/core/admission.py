@@ -4,9 +4,6 @@ from typing import Any
 
 from ... import settings
 from ...scoring.params import ScoringParams
-from ..arrays import feature as arrays
-from ..http import request as http
-from ..patching import plan
 from ..patching.hooks import Call
 from ..wire.extra_args import scoring_params_of
 from .refusal import NEEDS_A_WHOLE_PROMPT, Refusal
@@ -18,7 +15,6 @@ def admit(call: Call, processor: Any) -> Any:
     if scoring := scoring_params_of(request.sampling_params, vocab_size):
         if why := _why_invalid(processor, request, vocab_size):
             raise Refusal(why, request=request)
-        _check_entries(request)
         check_size(scoring, len(request.prompt_token_ids), request.sampling_params.n, request)
     return request
 
@@ -36,21 +32,6 @@ def _why_invalid(processor: Any, request: Any, vocab_size: int) -> str | None:
     if max(request.sampling_params.allowed_token_ids or [0]) >= vocab_size:
         return f"allowed_token_ids must be less than {vocab_size} for this model."
     return None
-
-
-def _check_entries(request: Any) -> None:
-    """A route makes all its prompts' generators before it starts any, so the count is whole."""
-    within = http.current.get()
-    if within and within.is_too_large:
-        has_route = plan.is_on(arrays.ARRAYS) and arrays.is_asked_for()
-        instead = ", or use POST /v1/prompt_logprobs, which returns arrays" if has_route else ""
-        raise Refusal(
-            f"The request asks for {within.entries} prompt logprob entries (positions x (k + 1) x "
-            f"n, over all prompts), but {settings.MAX_ENTRIES} is {within.max_entries}. "
-            f"Ask for less{instead}.",
-            "max_entries",
-            request,
-        )
 
 
 def check_size(scoring: ScoringParams, length: int, n: int = 1, request: Any = None) -> None:

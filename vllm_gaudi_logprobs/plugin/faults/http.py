@@ -3,23 +3,20 @@
 import functools
 from typing import Any
 
-from ..http.feature import CHAT
+from ..http.feature import CHAT, CHAT_PROTOCOL, COMPLETION_PROTOCOL
 from ..patching import compat
 from ..patching.drift import source_of
 from ..patching.fault import Fault
 from ..patching.hooks import Call
-from ..patching.seams import (
-    BATCH_MODULE,
-    COMPLETIONS,
-)
+from ..patching.seams import BATCH_MODULE, COMPLETIONS
 
 # In a completion's `top_logprobs`, a token overwrites a better one that has the same text. The
-# parts of a character all decode to the same mark, so emoji and Japanese meet this often.
+# parts of a character all decode to U+FFFD, so emoji and Japanese meet this often.
 ECHO = Fault(
     "echo_loses_the_best_score",
     "`top_logprobs` may hold a wrong score where two tokens have the same text",
     {
-        "vllm.entrypoints.openai.completion.protocol:CompletionLogProbs": "top_logprobs",
+        f"{COMPLETION_PROTOCOL}:CompletionLogProbs": "top_logprobs",
         "vllm.logprobs:Logprob": "logprob",
     },
     is_needed=lambda: compat.is_before(0, 35),
@@ -61,10 +58,9 @@ BARE_500 = Fault(
     "options_give_a_bare_500",
     "beam search or `logprob_token_ids` beside prompt logprobs gives a bare HTTP 500",
     {
-        "vllm.entrypoints.openai.completion.protocol:CompletionRequest": """echo logprobs
+        f"{COMPLETION_PROTOCOL}:CompletionRequest": """echo logprobs
             prompt_logprobs use_beam_search""",
-        "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest": """echo
-            prompt_logprobs""",
+        f"{CHAT_PROTOCOL}:ChatCompletionRequest": "echo prompt_logprobs",
     },
 )
 
@@ -94,6 +90,55 @@ def _check_ids(request: Any) -> None:
             "logprob_token_ids is not supported by vllm-gaudi's runner. For a prompt, use "
             "prompt_logprob_token_ids on POST /v1/prompt_logprobs."
         )
+
+
+# /generative_scoring asks for its labels with `logprob_token_ids`. The runner gives the best tokens
+# instead, which is enough only if every label is among them. vLLM then blames the labels.
+_SCORING_MODULE = "vllm.entrypoints.generate.generative_scoring.serving"
+LABELS = Fault(
+    "labels_blamed_on_the_vocabulary",
+    "/generative_scoring says that valid labels are outside the model's vocabulary",
+    is_needed=source_of(_SCORING_MODULE).exists,
+)
+
+
+@LABELS.around(f"{_SCORING_MODULE}:ServingGenerativeScoring", "create_generative_scoring")
+async def name_the_true_cause(call: Call, serving: Any) -> Any:
+    """Says that the runner ignores `logprob_token_ids`, if labels are missing for that reason."""
+    response = await call()
+    if "not found in logprobs" in str(dict(response).get("error")) and _runner_ignores_ids():
+        _refuse(
+            "/generative_scoring needs logprob_token_ids, which vllm-gaudi's runner ignores. To "
+            "score chosen ids, use prompt_logprob_token_ids on POST /v1/prompt_logprobs."
+        )
+    return response
+
+
+# /v1/chat/completions/batch has no field for prompt scores, but passes `prompt_logprobs` on to the
+# engine, and takes `echo` as a request for them too.
+_BATCH_MODULE = "vllm.entrypoints.openai.chat_completion.batch_serving"
+BATCH_OF_CHATS = Fault(
+    "batch_of_chats_drops_the_scores",
+    "/v1/chat/completions/batch computes prompt logprobs, and answers without them",
+    {f"{CHAT_PROTOCOL}:ChatCompletionRequest": "echo prompt_logprobs"},
+    is_needed=lambda: (
+        source_of(_BATCH_MODULE).exists()
+        and b".prompt_logprobs" not in source_of(_BATCH_MODULE).read_bytes()
+    ),
+)
+
+
+@BATCH_OF_CHATS.around(f"{CHAT_PROTOCOL}:BatchChatCompletionRequest", "to_chat_completion_request")
+def score_no_chat(call: Call, request: Any) -> Any:
+    """Refuses `prompt_logprobs` in a batch of chats, and computes none for its `echo`."""
+    chat = call()
+    if chat.prompt_logprobs is not None:
+        _refuse(
+            "prompt_logprobs: /v1/chat/completions/batch cannot return them. Send each "
+            "conversation to /v1/chat/completions."
+        )
+    # The route takes the echo of the text from the batch's own `echo`.
+    return chat.model_copy(update={"echo": False}) if chat.echo else chat
 
 
 @functools.cache

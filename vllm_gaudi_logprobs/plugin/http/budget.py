@@ -2,71 +2,95 @@
 
 import asyncio
 import functools
-from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ... import settings
 from .metrics import metrics
 
+_arrivals = itertools.count()
+
 
 @dataclass(eq=False)
-class Share:
+class Reservation:
     nbytes: int
-    is_lasting: bool  # its request goes on to generate, which may take minutes
-    admitted: asyncio.Event = field(default_factory=asyncio.Event)
+    generates: bool  # its request goes on to generate, which may take minutes
+    arrival: int = field(default_factory=lambda: next(_arrivals))
+    wait_is_over: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class _Load:
+    """The sum of some admitted reservations."""
+
+    def __init__(self, reservations: Iterable[Reservation]) -> None:
+        self.nbytes = self._scoring_bytes = 0
+        for reservation in reservations:
+            self.add(reservation)
+
+    def add(self, reservation: Reservation) -> None:
+        self.nbytes += reservation.nbytes
+        self._scoring_bytes += 0 if reservation.generates else reservation.nbytes
+
+    def leaves_room_for(self, reservation: Reservation, max_bytes: int) -> bool:
+        """One that exceeds the budget runs alone. One that only scores waits for no generation."""
+        waited_for = self.nbytes if reservation.generates else self._scoring_bytes
+        return not waited_for or self.nbytes + reservation.nbytes <= max_bytes
 
 
 class Budget:
-    """Requests get their share in the order of asking, so small ones cannot starve a large one."""
-
     def __init__(self) -> None:
-        self._pending_bytes = 0
-        self._lasting_bytes = 0  # a part of those
-        self._waiting: OrderedDict[Share, None] = OrderedDict()
+        self._admitted: set[Reservation] = set()
+        self._waiting: dict[Reservation, None] = {}  # in order of arrival
 
-    @contextmanager
-    def share(self, nbytes: int, is_lasting: bool = False) -> Iterator[Share]:
-        """Joins the queue. The share is admitted once it fits, or nothing else is pending."""
-        share = Share(nbytes, is_lasting)
-        self._waiting[share] = None
-        try:
-            self._admit()
-            yield share
-        finally:
-            self._waiting.pop(share, None)
-            self.resize(share, 0)
+    @property
+    def has_waiters(self) -> bool:
+        return bool(self._waiting)
 
-    def resize(self, share: Share, nbytes: int) -> None:
-        if share.admitted.is_set():
-            self._count(share, nbytes - share.nbytes)
-        share.nbytes = nbytes
-        self._admit()
+    def reserve(self, nbytes: int, generates: bool, may_wait: bool = True) -> Reservation:
+        """Joins the queue. A reservation that may not wait is admitted even over the budget."""
+        reservation = Reservation(nbytes, generates)
+        self._waiting[reservation] = None
+        if not may_wait:
+            self._admit(reservation)
+        self._admit_those_that_fit()
+        return reservation
 
-    def _admit(self) -> None:
+    def resize(self, reservation: Reservation, nbytes: int) -> None:
+        if nbytes != reservation.nbytes:
+            reservation.nbytes = nbytes
+            self._admit_those_that_fit()
+
+    def release(self, reservation: Reservation) -> None:
+        self._admitted.discard(reservation)
+        self._waiting.pop(reservation, None)
+        reservation.wait_is_over.set()
+        self._admit_those_that_fit()
+
+    def _admit_those_that_fit(self) -> None:
+        """Requests that only score may pass the first that waits, while earlier ones block it.
+
+        After that it waits only for those that have passed it already, so it cannot starve.
+        """
         max_bytes = settings.load().max_pending_mb * 2**20
-        while share := self._next(max_bytes):
-            # A request that only scores never waits for another's generation to end.
-            others = self._pending_bytes - (0 if share.is_lasting else self._lasting_bytes)
-            if others and self._pending_bytes + share.nbytes > max_bytes:
-                break
-            del self._waiting[share]
-            self._count(share, share.nbytes)
-            share.admitted.set()
-        metrics().pending_bytes.set(self._pending_bytes)
+        load, is_passing = _Load(self._admitted), False
+        for reservation in list(self._waiting):
+            if is_passing and reservation.generates:
+                continue
+            if load.leaves_room_for(reservation, max_bytes):
+                self._admit(reservation)
+                load.add(reservation)
+            elif not is_passing:
+                earlier = _Load(it for it in self._admitted if it.arrival < reservation.arrival)
+                if earlier.leaves_room_for(reservation, max_bytes):
+                    break
+                is_passing = True
+        metrics().pending_bytes.set(load.nbytes)
 
-    def _next(self, max_bytes: int) -> Share | None:
-        """The first that waits. If it must wait for a generation, those that only score pass it."""
-        first = next(iter(self._waiting), None)
-        lasting = self._lasting_bytes
-        if first and first.is_lasting and lasting and lasting + first.nbytes > max_bytes:
-            return next((share for share in self._waiting if not share.is_lasting), None)
-        return first
-
-    def _count(self, share: Share, nbytes: int) -> None:
-        self._pending_bytes += nbytes
-        self._lasting_bytes += nbytes if share.is_lasting else 0
+    def _admit(self, reservation: Reservation) -> None:
+        del self._waiting[reservation]
+        self._admitted.add(reservation)
+        reservation.wait_is_over.set()
 
 
 budget = functools.cache(Budget)  # one for each API server

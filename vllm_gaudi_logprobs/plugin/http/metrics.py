@@ -18,6 +18,7 @@ from ... import __version__
 from ...log import report
 from ...scoring.failure import Failure
 from ..core.refusal import Refusal
+from ..patching.hooks import Call
 from ..wire.reuse_state import ReuseState
 from ..wire.status import STATUS_METHOD, EngineStatus
 
@@ -81,20 +82,20 @@ class Gauges:
 
     def __init__(self, engine: Any) -> None:
         self._engine = weakref.proxy(engine)
-        self._asking: asyncio.Future[Any] | None = None
+        self._polling: asyncio.Future[Any] | None = None
         self._series: defaultdict[str, set[_Series]] = defaultdict(set)  # each engine's so far
 
     async def refresh(self) -> None:
         metrics()
-        if self._asking is None or self._asking.done():
+        if self._polling is None or self._polling.done():
             with suppress(ReferenceError):
-                self._asking = asyncio.gather(
-                    *map(self._ask, self._engine.engine_core.core_engines)
+                self._polling = asyncio.gather(
+                    *map(self._poll, self._engine.engine_core.core_engines)
                 )
-        if self._asking:
-            await asyncio.wait([self._asking], timeout=_SCRAPE_WAIT_SECONDS)
+        if self._polling:
+            await asyncio.wait([self._polling], timeout=_SCRAPE_WAIT_SECONDS)
 
-    async def _ask(self, identity: bytes) -> None:
+    async def _poll(self, identity: bytes) -> None:
         status: EngineStatus | None = None
         engine = str(int.from_bytes(identity, "little"))
         with suppress(Exception):  # the engine is dead, or lacks the plugin
@@ -122,3 +123,18 @@ class Gauges:
         for (gauge, labels), value in now.items():
             gauge.labels(engine, *labels).set(value)
         self._series[engine] = set(now)
+
+
+_gauges: list[Gauges] = []  # those of the latest engine
+
+
+def refresh_at_each_scrape(call: Call, engine: Any) -> Any:
+    """Asks the engines for their gauges whenever /metrics is read."""
+    result = call()
+    _gauges[:] = [Gauges(engine)]
+    return result
+
+
+async def before_scrape() -> None:
+    for gauges in _gauges:
+        await gauges.refresh()

@@ -14,26 +14,26 @@ from starlette.types import Message, Send
 from ...log import report
 
 STALL_SECONDS = 60
-_TURN_SECONDS = 0.005
+_SLICE_SECONDS = 0.005
 
 T = TypeVar("T")
 Parts = Generator[bytes, None, None]
 
 
 class Stalled(Exception):
-    """The client has stopped reading. The server closes a connection whose answer is unfinished."""
+    """The client has stopped reading, so its answer stays unfinished."""
 
 
-async def in_turns(steps: Iterator[T]) -> AsyncIterator[T]:
+async def paced(steps: Iterator[T]) -> AsyncIterator[T]:
     """Lets the event loop run after each few milliseconds of work.
 
-    Only one answer gets a turn in each round of the loop, so many together stall nobody either.
+    Only one answer is resumed in each round of the loop, so many together stall nobody either.
     """
     worked, resumed = 0.0, time.perf_counter()
     for step in steps:
         worked += time.perf_counter() - resumed
         yield step
-        if worked > _TURN_SECONDS:
+        if worked > _SLICE_SECONDS:
             worked = 0.0
             async with _queue(asyncio.get_running_loop()):
                 await asyncio.sleep(0)
@@ -50,17 +50,18 @@ async def send_in_time(send: Send, message: Message) -> None:
         return await send(message)
     why = f"a client read nothing of its scores for {STALL_SECONDS} s, so they are dropped."
     report("a client stopped reading", why)
-    raise Stalled
+    raise Stalled(f"The answer is cut off: {why}")
 
 
 class PacedResponse(StreamingResponse):
     """JSON. It ends early if the client hangs up or stalls."""
 
-    def __init__(self, parts: Parts) -> None:
-        super().__init__(in_turns(parts), media_type="application/json")
+    def __init__(self, parts: Parts, length: int | None = None) -> None:
+        headers = {} if length is None else {"content-length": str(length)}
+        super().__init__(paced(parts), headers=headers, media_type="application/json")
         self._parts = parts
 
     async def stream_response(self, send: Send) -> None:
         # Closing frees the arrays now, and not at some later garbage collection.
         with closing(self._parts), suppress(Stalled):
-            await super().stream_response(functools.partial(send_in_time, send))
+            await super().stream_response(send)

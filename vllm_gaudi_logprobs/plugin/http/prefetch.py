@@ -23,6 +23,7 @@ class Prefetched:
     async def read(self) -> Outputs:
         async with aclosing(self._outputs):
             output = await (self._first or self._next())
+            self._first = None  # or it would keep the scores until the stream ends
             while output is not None:
                 yield output
                 output = await self._next()
@@ -41,9 +42,10 @@ class Prefetched:
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def fetch(prompts: Sequence[Prefetched], timeout: float | None) -> None:
-    """Raises the first error among them."""
+async def fetch(prompts: Sequence[Prefetched], timeout: float | None, needs_all: bool) -> None:
+    """Waits for the first output of all prompts, or of any. Raises the first error until then."""
     firsts = [prompt.start() for prompt in prompts]
-    await asyncio.wait(firsts, timeout=timeout, return_when=asyncio.FIRST_EXCEPTION)
+    end = asyncio.FIRST_EXCEPTION if needs_all else asyncio.FIRST_COMPLETED
+    await asyncio.wait(firsts, timeout=timeout, return_when=end)
     for first in filter(asyncio.Future.done, firsts):
         first.result()

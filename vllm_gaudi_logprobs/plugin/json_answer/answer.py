@@ -1,168 +1,188 @@
 """The answer of vLLM's own JSON routes, with no Python object kept for each prompt score.
 
-The scores stay arrays. vLLM builds its answer with a short mark in their place, and the middleware
-writes the scores where it finds the marks. A mark is random, so no client's text can hold one.
+The scores stay arrays. vLLM builds its answer with a short placeholder for them, and the scores are
+written where the placeholders are found. A placeholder is random, so no client's text can hold one.
 """
 
 import functools
+import itertools
 import re
 import secrets
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, aclosing
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
+from starlette.types import Message, Receive, Scope, Send
+
+from ... import settings
 from ...scoring.params import ScoringParams
-from ...scoring.shapes import real_k
 from ..core.failures import Outputs
-from ..core.refusal import MODEL_IS_GONE, Refusal
-from ..http.budget import Share, budget
-from ..http.generate import counted, token_ids_of
-from ..http.pacing import Parts, in_turns
-from ..http.request import HttpRequest
+from ..http.batch import Batch, Prompt
+from ..http.pacing import PacedResponse, Parts, paced
 from ..patching import compat
 from ..patching.hooks import Call
-from ..wire import extra_args
-from .scores import MarkedRow, PromptScores
+from .scores import PlaceholderRow, PromptScores
 
 _JSON_BYTES = 100  # of one entry. A whole row is written at once, and may be a whole vocabulary.
+_LEAST_BYTES, _MOST_BYTES = 2**16, 2**18  # of one write
 
 
-class _Marked(NamedTuple):
-    brackets: bytes  # the innermost pair of these around the mark is what gets replaced
+class _Placeholder(NamedTuple):
+    brackets: bytes  # the innermost pair of these around the placeholder is what gets replaced
     write: Callable[[], Parts]
     scores: PromptScores
 
 
-class JsonAnswer:
-    """What one HTTP request holds, from its admission to its answer's last byte."""
-
-    def __init__(self, within: HttpRequest) -> None:
-        self._within = within
-        self.prompts: dict[str, PromptScores] = {}  # the scored ones, by request id
-        self.is_streamed = False
-        self.echo_as_ids: bool | None = None  # None unless scores are echoed
-        self._nbytes = 0
-        self._share: Share | None = None
-        self._held = ExitStack()
-        self._marked: list[_Marked] = []
-        self._unsent: Counter[PromptScores] = Counter()  # in a stream: each prompt's echoes to come
-
-    @property
-    def holds_scores(self) -> bool:
-        return bool(self._unsent)
+class JsonAnswer(Batch):
+    def __init__(self, serving: Any, body: Any) -> None:
+        super().__init__(bool(body.stream))
+        self.scores: dict[str, PromptScores] = {}  # by request id
+        self._echo_as_ids = _echo_as_ids(serving, body)
+        self._secret = secrets.token_hex(16)
+        self._placeholders: list[_Placeholder] = []
+        self._unsent: Counter[PromptScores] = Counter()  # how often each is still to be written
+        self._sizes: dict[PromptScores, int] = {}  # each one's part of the reservation
+        self._held: list[Message] = []
 
     @functools.cached_property
-    def _secret(self) -> str:
-        return secrets.token_hex(16)
+    def max_entries(self) -> int:
+        return settings.load().max_entries
 
-    async def reserve(self, engine: Any, k: int, n: int, max_tokens: int | None) -> None:
-        """Waits for a share that any prompt would fit in, if the model takes images.
+    def row_bytes(self, scoring: ScoringParams) -> int:
+        return scoring.row_bytes
 
-        Rendering notes an image as sent to the engine, whose cache must then get it in the same
-        order. So a prompt with images cannot wait once it is rendered and its length is known.
-        """
-        if (model := engine.model_config).is_multimodal_model:
-            scoring = ScoringParams(max(0, real_k(k, model.get_vocab_size())))
-            rows = min(max(1, n) * model.max_model_len, self._within.max_entries // (scoring.k + 1))
-            await self._wait(rows * scoring.row_bytes, max_tokens, engine)
+    def add(self, outputs: Outputs, engine: Any, prompt: Prompt) -> Outputs:
+        if prompt.params.prompt_logprobs is not None:  # not if only chosen ids are asked for
+            self._is_held_until_sent = True
+            self._nbytes += 0 if self.scores else _JSON_BYTES * prompt.scoring.k
+            mask = compat.echo_mask(prompt.inputs)
+            scores = PromptScores(self._next_text(), prompt.length, mask, self._echo_as_ids)
+            self._placeholders.append(_Placeholder(b"[]", scores.write_prompt_logprobs, scores))
+            self.scores[prompt.request_id], self._unsent[scores] = scores, prompt.params.n
+            self._sizes[scores] = prompt.params.n * prompt.scoring.nbytes(prompt.length)
+        return super().add(outputs, engine, prompt)
 
-    def add(self, outputs: Outputs, engine: Any, prompt: Any, params: Any, name: str) -> Outputs:
-        scoring = extra_args.scoring_params_of(params, engine.model_config.get_vocab_size())
-        assert scoring
-        length, mask = len(token_ids_of(prompt)), compat.echo_mask(prompt)
-        scores = PromptScores(self._next_mark(), length, mask, self.echo_as_ids)
-        self._marked.append(_Marked(b"[]", scores.write_prompt_logprobs, scores))
-        self._nbytes += (
-            params.n * scoring.nbytes(length) + (not self.prompts) * _JSON_BYTES * scoring.k
-        )
-        self.prompts[name], self._unsent[scores] = scores, params.n
-        return self._serve(outputs, scores, engine, params.max_tokens)
+    async def _on_output(self, prompt: Prompt, output: Any) -> None:
+        if scores := self.scores.get(prompt.request_id):
+            async for _ in paced(scores.prepare()):
+                pass
+            output.prompt_logprobs = scores.placeholder or output.prompt_logprobs
+            if self.is_streamed and scores in self._unsent and not scores.split_echo()[1]:
+                self._give_back(scores)  # a stream has a prompt's scores only as an echo
 
-    async def _serve(
-        self, outputs: Outputs, scores: PromptScores, engine: Any, max_tokens: int
-    ) -> Outputs:
-        async with aclosing(outputs):
-            # All prompts have been added by now, so the request is admitted whole.
-            if not self._within.is_too_large:  # or it would hold up the queue only to be refused
-                await self._wait(self._nbytes, max_tokens, engine)
-            async for output in outputs:
-                async for _ in in_turns(scores.prepare()):
-                    pass
-                output.prompt_logprobs = scores.stand_in or output.prompt_logprobs
-                if self.is_streamed and scores in self._unsent and not scores.split_echo()[1]:
-                    self._let_go(scores)  # a stream has a prompt's scores only as an echo
-                yield output
-
-    async def _wait(self, nbytes: int, max_tokens: int | None, engine: Any) -> None:
-        """For the request's one share. If that was reserved, it only takes its real size."""
-        if self._share is None:
-            self._share = self._held.enter_context(budget().share(nbytes, max_tokens != 1))
-        elif self._share.nbytes != nbytes:
-            budget().resize(self._share, nbytes)
-        model = engine.model_config
-        await self._share.admitted.wait()
-        if engine.model_config is not model:
-            raise counted(Refusal(MODEL_IS_GONE), self._within)
-
-    def _let_go(self, scores: PromptScores) -> None:
-        """A stream holds nothing of its prompts' scores while it goes on to generate."""
+    def _give_back(self, scores: PromptScores) -> None:
         scores.drop()
         del self._unsent[scores]
-        if not self._unsent:
-            self._held.close()
+        if self._unsent:
+            self.shrink_to(self._nbytes - self._sizes[scores])
+        else:
+            self.release()
 
-    def close(self) -> None:
-        self._held.close()
-        for scores in self.prompts.values():
+    def release(self) -> None:
+        for scores in self._unsent:
             scores.drop()
-        self._marked.clear()
+        super().release()
 
     def echoed_in(self, rows: Sequence[Any]) -> PromptScores | None:
-        """The prompt whose stand-in these rows begin with."""
-        first = next(filter(None, rows), None) if self.echo_as_ids is not None else None
-        return first.scores if isinstance(first, MarkedRow) else None
+        """The prompt whose placeholder these rows begin with."""
+        first = next(filter(None, rows), None) if self._echo_as_ids is not None else None
+        return first.scores if isinstance(first, PlaceholderRow) else None
 
-    def mark_echo(
+    def replace_echo(
         self, scores: PromptScores, call: Call, token_ids: Any, rows: Any, most: int | None
     ) -> Any:
-        """Has vLLM format the tokens before and after the prompt's rows, and returns a mark."""
+        """Has vLLM format the tokens before and after the prompt's rows. Returns a placeholder."""
         before, count, text_length = scores.split_echo()
         sampled = token_ids[before + count :]
         logprobs = call(
             token_ids=[*token_ids[:before], *sampled],
             top_logprobs=[*rows[:before], *rows[len(rows) - len(sampled) :]],
         )
-        rest, mark = logprobs.model_dump(), self._next_mark()
+        rest, text = logprobs.model_dump(), self._next_text()
         rest["text_offset"][before:] = (at + text_length for at in rest["text_offset"][before:])
-        self._marked.append(_Marked(b"{}", lambda: scores.write_echo(rest, most), scores))
+        write = functools.partial(scores.write_echo, rest, most)
+        self._placeholders.append(_Placeholder(b"{}", write, scores))
         # vLLM takes the offset of a stream's next chunk from the end of the last token.
         end = text_length + sum(map(len, logprobs.tokens))
-        return type(logprobs)(text_offset=[end - len(mark)], tokens=[mark])
+        return type(logprobs)(text_offset=[end - len(text)], tokens=[text])
 
-    def _next_mark(self) -> str:
-        return f"{self._secret}{len(self._marked)}"
+    async def forward(self, message: Message, send: Send) -> None:
+        if self.scores and not self.is_streamed:
+            self._held.append(message)
+        elif self._secret.encode() in message.get("body", b""):
+            with closing(_joined(self._fill(message["body"]))) as parts:
+                async for part in paced(parts):
+                    await send({**message, "body": part})
+        else:
+            await send(message)
 
-    def has_marks(self, body: bytes) -> bool:
-        return self._secret.encode() in body
+    async def finish(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self._held:
+            return
+        start, body = self._held[0], b"".join(message.get("body", b"") for message in self._held)
+        self._held.clear()
+        needed = Counter(placeholder.scores for _, placeholder in self._find(body))
+        # vLLM answers `null` to a client that has hung up.
+        is_result = start["status"] == 200 and body != b"null"
+        if is_result and not needed and any(it.placeholder for it in self.scores.values()):
+            raise compat.generation_error(
+                "This vLLM has changed the form of its answer. Upgrade vllm-gaudi-logprobs."
+            )
+        for scores in [scores for scores in self._unsent if scores not in needed]:
+            self._give_back(scores)
+        self._unsent = needed
+        length = None
+        if scope.get("http_version") == "1.0":  # which has no chunks, so the JSON is made twice
+            length = sum([len(part) async for part in paced(self._fill(body, gives_back=False))])
+        with closing(_joined(self._fill(body))) as parts:
+            first = next(parts)
+            length = len(first) if len(first) < _LEAST_BYTES else length
+            headers = [pair for pair in start["headers"] if pair[0] != b"content-length"]
+            headers += [] if length is None else [(b"content-length", b"%d" % length)]
+            if len(first) < _LEAST_BYTES:  # that is all, and the reservation has ended
+                await send({**start, "headers": headers})
+                return await send({"type": "http.response.body", "body": first})
+            response = PacedResponse(part for part in itertools.chain([first], parts))
+            response.status_code, response.raw_headers = start["status"], headers
+            await response(scope, receive, send)
 
-    def lacks_marks(self, body: bytes) -> bool:
-        return any(scores.stand_in for scores in self.prompts.values()) and not self.has_marks(body)
+    def _next_text(self) -> str:
+        return f"{self._secret}{len(self._placeholders)}"
 
-    def fill(self, body: bytes) -> Parts:
-        """vLLM's JSON, with the scores in place of their marks."""
-        done = 0
+    def _find(self, body: bytes) -> Iterator[tuple[re.Match[bytes], _Placeholder]]:
         for found in re.finditer(rb"%s(\d+)" % self._secret.encode(), body):
-            (opening, closing), write, scores = self._marked[int(found[1])]
+            yield found, self._placeholders[int(found[1])]
+
+    def _fill(self, body: bytes, gives_back: bool = True) -> Parts:
+        """vLLM's JSON, with the scores in place of their placeholders."""
+        done = 0
+        for found, ((opening, ending), write, scores) in self._find(body):
             yield body[done : body.rindex(opening, done, found.start())]
             yield from write()
-            done = body.index(closing, found.end()) + 1
-            if self.is_streamed:
+            done = body.index(ending, found.end()) + 1
+            if gives_back:
                 self._unsent[scores] -= 1
                 if not self._unsent[scores]:
-                    self._let_go(scores)
+                    self._give_back(scores)
         yield body[done:]
 
 
-current: ContextVar[JsonAnswer | None] = ContextVar("json_answer", default=None)
+def _echo_as_ids(serving: Any, body: Any) -> bool | None:
+    """None unless the answer's `logprobs` list the prompt, as only a completion's can."""
+    if not (hasattr(serving, "create_completion") and body.echo and body.logprobs is not None):
+        return None
+    as_ids = body.return_tokens_as_token_ids
+    return bool(serving.return_tokens_as_token_ids if as_ids is None else as_ids)
+
+
+def _joined(parts: Parts) -> Parts:
+    """Joins small parts, since each write has a cost, and cuts large ones, as it has a deadline."""
+    held = b""
+    with closing(parts):
+        for part in parts:
+            held += part
+            if len(held) >= _LEAST_BYTES:
+                yield from (held[at : at + _MOST_BYTES] for at in range(0, len(held), _MOST_BYTES))
+                held = b""
+    yield held

@@ -67,8 +67,8 @@ class Texts:
             return [None] * len(ids)
         known = self._in_the_tokenizer(ids)
         # `max_token_id` may be one too high, and a vocabulary may have gaps.
-        pieces = self._tokenizer.convert_ids_to_tokens(known)
-        known = [token for token, piece in zip(known, pieces, strict=True) if piece is not None]
+        names = self._tokenizer.convert_ids_to_tokens(known)
+        known = [token for token, name in zip(known, names, strict=True) if name is not None]
         texts = dict(zip(known, convert_ids_list_to_tokens(self._tokenizer, known), strict=True))
         return [texts.get(token, "") for token in ids]
 

@@ -4,7 +4,8 @@ import functools
 import importlib.metadata
 import re
 from collections.abc import Collection
-from typing import Any
+from http import HTTPStatus
+from typing import Any, cast
 
 from .drift import source_of
 from .seams import Request, Seams, Step
@@ -101,9 +102,12 @@ def keep_alive_seconds(raw_request: Any) -> float | None:
     return max(getattr(args, "sse_keep_alive_interval", 0), 0) or None
 
 
-def generation_error(message: str) -> Exception:
+def generation_error(
+    message: str, status: HTTPStatus = HTTPStatus.INTERNAL_SERVER_ERROR
+) -> Exception:
     """The class moves between releases, but this module always imports it."""
     from vllm.entrypoints.openai.completion.serving import GenerationError
 
-    error: Exception = GenerationError(message)
-    return error
+    error = GenerationError(message)
+    error.status_code = status
+    return cast(Exception, error)

@@ -1,0 +1,189 @@
+"""Scored prompts that are admitted together, under one limit and with one reservation."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+
+from starlette.types import Message, Receive, Scope, Send
+
+from ... import ScoringError, settings
+from ...scoring.params import ScoringParams
+from ..core.failures import ENDED_EARLY, Outputs, label_of
+from ..core.refusal import MODEL_IS_GONE, Refusal
+from ..patching import compat
+from ..wire.extra_args import KNOWN_FAULT
+from . import shutdown
+from .budget import Reservation, budget
+from .metrics import count_refusal, metrics
+from .prefetch import Prefetched
+
+_OBJECT_BYTES = 1060  # what vLLM's own code takes for one entry, by the time that it is JSON
+_SHUTTING_DOWN = "The server is shutting down. Send the request again."
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """One scored call of `AsyncLLM.generate`."""
+
+    request_id: str
+    inputs: Any
+    params: Any  # vLLM's `SamplingParams`
+    scoring: ScoringParams
+
+    @property
+    def length(self) -> int:
+        """vLLM's routes tokenize a prompt first. The length of a program's text is not known."""
+        fields = self.inputs if isinstance(self.inputs, dict) else {}
+        return len(fields.get("decoder_prompt", fields).get("prompt_token_ids") or ())
+
+    @property
+    def rows(self) -> int:
+        return len(self.scoring.positions(self.length))
+
+    @property
+    def may_wait(self) -> bool:
+        """Rendering notes an image as sent, and the engine must then get it in the same order."""
+        if isinstance(self.inputs, dict):
+            return self.inputs.get("type") not in ("multimodal", "enc_dec")
+        return isinstance(self.inputs, str | list)
+
+
+class Batch:
+    """The prompts for which one task has called `generate` before it starts any, such as a list.
+
+    Here vLLM builds an object for each entry, and the reservation ends once the caller has them
+    all. A subclass keeps the scores as arrays, until it has sent them.
+    """
+
+    def __init__(self, is_streamed: bool = False) -> None:
+        self.is_streamed = is_streamed
+        self.request_ids: list[str] = []
+        self.entries = 0
+        self.generates = False
+        self.may_wait = True
+        self.is_started = False
+        self.is_released = False
+        self.on_release: Callable[[Batch], None] = lambda batch: None
+        self.streams: list[Prefetched] | None = None  # if prompts are to run ahead of the reader
+        self._nbytes = 0
+        self._reservation: Reservation | None = None
+        self._unread: set[Prompt] = set()
+        self._is_held_until_sent = False
+        self._is_refused = False
+
+    @functools.cached_property
+    def max_entries(self) -> int:
+        return settings.max_object_entries()
+
+    @property
+    def is_too_large(self) -> bool:
+        return self.entries > self.max_entries
+
+    def row_bytes(self, scoring: ScoringParams) -> int:
+        return scoring.row_bytes + (scoring.k + 1) * _OBJECT_BYTES
+
+    def add(self, outputs: Outputs, engine: Any, prompt: Prompt) -> Outputs:
+        params, rows = prompt.params, prompt.params.n * prompt.rows
+        if params.prompt_logprobs is not None:
+            self.entries += rows * (prompt.scoring.k + 1)
+        self._nbytes += rows * self.row_bytes(prompt.scoring)
+        self.generates |= params.max_tokens != 1
+        self.may_wait &= prompt.may_wait
+        self._unread.add(prompt)
+        outputs = self._serve(outputs, engine, prompt, len(self.request_ids))
+        self.request_ids.append(prompt.request_id)
+        if self.streams is None:
+            return outputs
+        self.streams.append(stream := Prefetched(outputs))
+        return stream.read()
+
+    async def wait_for_room(self, engine: Any, nbytes: int) -> None:
+        """If the batch has its reservation already, that only takes the new size."""
+        if self._reservation is None:
+            self._reservation = budget().reserve(nbytes, self.generates, self.may_wait)
+        reservation, model = self._reservation, engine.model_config
+        budget().resize(reservation, nbytes)
+        loop = asyncio.get_running_loop()
+        with shutdown.listening(engine, lambda: loop.call_soon_threadsafe(self.release)):
+            await reservation.wait_is_over.wait()
+        if shutdown.has_begun(engine):
+            raise compat.generation_error(_SHUTTING_DOWN, HTTPStatus.SERVICE_UNAVAILABLE)
+        if engine.model_config is not model:
+            raise self._counted(Refusal(MODEL_IS_GONE))
+
+    def shrink_to(self, nbytes: int) -> None:
+        self._nbytes = nbytes
+        if self._reservation:
+            budget().resize(self._reservation, nbytes)
+
+    def release(self) -> None:
+        self.is_released = True
+        self.on_release(self)
+        if self._reservation:
+            budget().release(self._reservation)
+
+    async def forward(self, message: Message, send: Send) -> None:
+        """Gets each message of the answer, if this batch's scores are what the route answers."""
+        await send(message)
+
+    async def finish(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Sends what `forward` has held back, once the route has returned."""
+
+    async def _on_output(self, prompt: Prompt, output: Any) -> None:
+        """Comes before the caller sees the output."""
+
+    def _on_read(self, prompt: Prompt) -> None:
+        """The caller has taken the prompt's scores, or never will."""
+        self._unread.discard(prompt)
+        if not (self._unread or self._is_held_until_sent):
+            self.release()
+
+    async def _serve(self, outputs: Outputs, engine: Any, prompt: Prompt, index: int) -> Outputs:
+        self.is_started, has_scores = True, False
+        try:
+            async with aclosing(outputs):
+                if not self.is_too_large:  # or it would hold up the queue only to be refused
+                    await self.wait_for_room(engine, self._nbytes)
+                async for output in outputs:
+                    is_first = not has_scores and any(it.token_ids for it in output.outputs)
+                    if is_first:
+                        has_scores = True
+                        _count(prompt, output)
+                    await self._on_output(prompt, output)
+                    yield output
+                    if is_first and self.is_streamed:
+                        self._on_read(prompt)
+        except Refusal as refusal:
+            raise self._counted(refusal) from None
+        except ScoringError as error:
+            raise self._with_its_status(error, index) from None
+        finally:
+            self._on_read(prompt)
+
+    def _with_its_status(self, error: ScoringError, index: int) -> Exception:
+        """For any other class of error, vLLM's routes may say only "Internal server error"."""
+        is_list = len(self.request_ids) > 1
+        message = f"{error} Its prompt is at index {index} of the list." if is_list else str(error)
+        if message.startswith(ENDED_EARLY):  # clients retry this status
+            return compat.generation_error(message, HTTPStatus.SERVICE_UNAVAILABLE)
+        if (label := label_of(error.outputs[0])) == KNOWN_FAULT:
+            return self._counted(Refusal(message, label))
+        metrics().failures.labels(label).inc()
+        return compat.generation_error(message)
+
+    def _counted(self, refusal: Refusal) -> Refusal:
+        """A batch counts once, however many of its prompts are refused."""
+        if not self._is_refused:
+            self._is_refused = True
+            count_refusal(refusal)
+        return refusal
+
+
+def _count(prompt: Prompt, output: Any) -> None:
+    metrics().requests.inc()
+    metrics().rows.inc(prompt.rows)
+    metrics().rows_reused.inc(max(0, (output.num_cached_tokens or 0) - prompt.scoring.start))
