@@ -19,3 +19,9 @@ def test_the_long_document_benchmark_runs():
     command = [sys.executable, "-m", "benchmarks.long_document", "--tokens", "12000"]
     figures = json.loads(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout)
     assert 0 < figures["arrays_mib"] < min(figures["output_peak_mib"], figures["against_peak_mib"])
+
+
+def test_the_table_benchmark_runs():
+    command = [sys.executable, "-m", "benchmarks.table", "--documents", "3"]
+    output = subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout
+    assert [json.loads(line)["peak_mib"] > 0 for line in output.splitlines()] == [True] * 3

@@ -64,8 +64,9 @@ def test_the_figures_are_those_of_transformers(score, llama, corpus, texts, wher
 
 
 @pytest.mark.parametrize("backend", ["hf", "local-completions"])
-def test_it_is_lm_evals_rolling_perplexity_if_the_tokenizer_adds_a_first_token(
-    score, llama, server, corpus, texts, tmp_path, backend
+@pytest.mark.parametrize("adds_bos", [True, False])
+def test_it_is_lm_evals_rolling_perplexity(
+    score, llama, server, corpus, texts, tmp_path, backend, adds_bos
 ):
     pytest.importorskip("lm_eval")
     from lm_eval.api.instance import Instance
@@ -73,7 +74,7 @@ def test_it_is_lm_evals_rolling_perplexity_if_the_tokenizer_adds_a_first_token(
 
     tokenizer = AutoTokenizer.from_pretrained(shutil.copytree(llama.path, tmp_path / "model"))
     tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
-        single="<end> $A", special_tokens=[("<end>", 0)]
+        single="<end> $A" if adds_bos else "$A", special_tokens=[("<end>", 0)]
     )
     tokenizer.save_pretrained(tmp_path / "model")
 
@@ -86,7 +87,8 @@ def test_it_is_lm_evals_rolling_perplexity_if_the_tokenizer_adds_a_first_token(
     requests = [Instance("loglikelihood_rolling", {}, (text,), 0) for text in texts if text.strip()]
     expected = sum(harness.loglikelihood_rolling(requests))
 
-    summary = score(corpus, "--model", tmp_path / "model", "--window", 300, "--no-bos")
+    flags = ["--window", 300, "--no-bos", *([] if adds_bos else ["--bos-token", "<end>"])]
+    summary = score(corpus, "--model", tmp_path / "model", *flags)
     size = sum(len(text.encode()) for text in texts if text.strip())
     assert (summary["documents"], summary["tokens"]) == (6, size)
     assert summary["log_likelihood"] == pytest.approx(expected, rel=1e-6)

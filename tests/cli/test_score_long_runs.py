@@ -109,6 +109,7 @@ def test_concurrency(score, server, tmp_path, monkeypatch, wanted):
 
 
 WITH_BOS = (("<s>abcd", 4), ("<s>dfgi", 3), ("<s>gijk", 2))
+BOS_ONCE = (("<s>abcd", 4), ("cdfgi", 3), ("fgijk", 2))
 
 
 @pytest.mark.parametrize(
@@ -117,10 +118,11 @@ WITH_BOS = (("<s>abcd", 4), ("<s>dfgi", 3), ("<s>gijk", 2))
         (True, "server", [], WITH_BOS),
         (True, "here", [], WITH_BOS),
         (True, "server", ["--bos"], WITH_BOS),
-        (True, "server", ["--no-bos"], (("<s>abcd", 4), ("cdfgi", 3), ("fgijk", 2))),
+        (True, "server", ["--no-bos"], BOS_ONCE),
         (False, "here", [], (("abcdf", 4), ("dfgij", 3), ("fgijk", 1))),
         (False, "here", ["--bos"], WITH_BOS),
         (False, "server", ["--bos-token", "<s>"], WITH_BOS),
+        (False, "server", ["--bos-token", "<s>", "--no-bos"], BOS_ONCE),
     ],
 )
 def test_which_windows_start_with_the_bos_token(

@@ -28,8 +28,8 @@ def check_options(options: Namespace) -> None:
         )
     if concurrency(options) > _MOST_CONCURRENCY:
         raise CannotRun(f"--concurrency can be {_MOST_CONCURRENCY} at most")
-    if options.no_bos and (options.bos or options.bos_token is not None):
-        raise CannotRun("--no-bos contradicts --bos and --bos-token")
+    if options.no_bos and options.bos:
+        raise CannotRun("--no-bos contradicts --bos; for first windows alone, give --bos-token")
     if not options.against and (verdict.limit_flag(options) or options.plot or options.no_decoding):
         raise CannotRun("--max-kl, --max-document-kl, --no-decoding and --plot need --against")
     if options.keep and not options.table:
@@ -137,8 +137,8 @@ def origin(
             f"--stride can be {window - 1} at most, since a window's first token is only context"
         )
     bos = _bos(options, model, probe, saved)
-    usual_bos = saved.later_bos if saved else probe.added_bos
-    later_bos = None if options.no_bos else usual_bos if bos is None else bos
+    usual_bos = probe.added_bos if bos is None else bos
+    later_bos = None if options.no_bos else saved.later_bos if saved else usual_bos
     if reference and saved:
         reference.require(bos=bos, later_bos=later_bos)
         if probe.probe_ids and saved.tokenizer:
