@@ -120,7 +120,7 @@ def test_a_server_that_only_scores_is_refused_at_once(score, refusal, server, jo
 def test_where_drafts_may_be_verified_a_decode_is_a_scored_request(
     score, server, job, metrics, is_scored
 ):
-    """On Gaudi, an unscored request for logprobs would stop such an engine."""
+    """On Gaudi, an unscored request for logprobs fails beside drafts."""
     server.metrics = metrics + ACTIVE
     assert ("speculative_decoding" in score(*job)["not_checked"]) == is_scored
     assert {"prompt_logprobs" in body for body in decodes(server)} == {is_scored}

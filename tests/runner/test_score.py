@@ -77,13 +77,23 @@ def test_a_server_that_ignores_its_window_in_a_decode_fails(run, tmp_path, capsy
         assert run(*flags, "--no-decoding")["not_checked"] == ["chat_template", "decoding"]
         run("score", corpus, "--url", server.url, "--output", tmp_path / "own")
         own = run(*flags[:4], "--against", tmp_path / "own", "--no-decoding")
-    print(found)
     (short_code, short), (long_code, long) = found.values()
     assert short_code == 0 and 0 < short["decoding_kl"] < 0.002
     assert long_code == 1 and long["kl"] < 0.002 and long["worst_decoding"]["prefix_tokens"] > 128
     assert long["versions"]["vllm"].startswith(importlib.metadata.version("vllm")[:5])
     assert long["versions"]["plugin"] == __version__ and long["not_checked"] == ["chat_template"]
     assert "anything" in own["not_checked"] and Folder(tmp_path / "own").origin.server_started
+
+
+def test_the_decoding_check_works_on_a_server_that_speculates(run, llama, tmp_path):
+    """The prompt has every token, so there are drafts. A request for logprobs fails on those."""
+    corpus = chat.write(tmp_path / "rows.jsonl", [{"input_ids": list(range(1000))}])
+    drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 1}
+    flags = ("--speculative-config", json.dumps(drafts), "--no-async-scheduling")
+    run("score", corpus, "--model", llama.path, "--output", tmp_path / "saved", "--window", 1000)
+    with Server(llama.path, *flags, env=LAZY) as server:
+        job = ("--url", server.url, "--against", tmp_path / "saved", "--max-kl", 0.01)
+        assert "speculative_decoding" in run("score", corpus, *job)["not_checked"]
 
 
 def assert_saved(folder, model, rows, window, stride, bos=chat.BOS):

@@ -38,8 +38,8 @@ class DecodingCheck:
         self._steps = max(min(_STEPS, room // 2), 2)
         self._most_tokens = max(room - self._steps, 1)
         self._longest: list[tuple[str | int, list[int]]] = []  # documents' ids and prefixes
-        # On Gaudi, a request for logprobs stops an engine that verifies drafts. The plugin holds
-        # the drafts back if the request also scores its prompt.
+        # On Gaudi, a request for logprobs fails beside drafts, and may stop the engine. The plugin
+        # holds the drafts back if the request also scores its prompt.
         self.may_go_without_drafts = status.speculates is not False
         self._fields = {"prompt_logprobs": 0} if self.may_go_without_drafts else {}
 
