@@ -24,6 +24,7 @@ from .faults import (
     hybrid,
     images,
     nan,
+    overlooked,
     preemption,
     prefix_cache,
     quantization,
@@ -53,6 +54,7 @@ FEATURES = (
     CORE,
     IMAGE_HANDOVER,
     REUSE,
+    *_faults_in(overlooked),  # first, since it sets up layers that the later searches read
     *_faults_in(sampling, speculation, preemption, prefix_cache, batching, hybrid, nan, http),
     *_faults_in(fused_kernel, windows, experts, flat_input, rope, images, quantization, refused),
     HTTP,

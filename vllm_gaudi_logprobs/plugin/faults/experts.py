@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..patching.fault import FIELD_REPORTS, PULLS, Fault, LoadedModel
+from ..patching.feature import OWN_PREFIX
 from ..patching.hooks import Call, wrap_each
-from ..patching.seams import (
-    Seams,
-)
+from ..patching.seams import Seams
 
 EXPERTS = "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts"
 ROUTING: Seams = {
@@ -49,7 +48,9 @@ def _route(layer: Any, gating_output: Any, topk: int, **unused: Any) -> tuple[An
 
 
 def _has_experts(model: LoadedModel) -> bool:
-    return any(map(model.stated, ("num_experts", "num_local_experts", "n_routed_experts")))
+    counts = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    is_off = model.stated("moe_layers") == [] or model.stated("enable_moe_block") is False
+    return any(map(model.stated, counts)) and not is_off
 
 
 def _misrouted(model: LoadedModel) -> list[Any]:
@@ -130,6 +131,8 @@ def _on_weighted_input(call: Call, x: Any, router_logits: Any) -> Any:
 
 
 _BIAS = "e_score_correction_bias"
+_LAGUNA = "vllm.model_executor.models.laguna:LagunaModel"
+_LOADED = f"{OWN_PREFIX}loaded_biases"  # the names of those that the hook has copied
 
 # Laguna's checkpoints keep the router's bias among the experts' weights, where vLLM skips it.
 ROUTER_BIAS = Fault(
@@ -140,7 +143,7 @@ ROUTER_BIAS = Fault(
 )
 
 
-@ROUTER_BIAS.around("vllm.model_executor.models.laguna:LagunaModel", "load_weights")
+@ROUTER_BIAS.around(_LAGUNA, "load_weights")
 def load_the_bias(call: Call, model: Any, weights: Iterable[tuple[str, Any]]) -> Any:
     """Copies the router's bias as the model's weights pass."""
 
@@ -150,6 +153,16 @@ def load_the_bias(call: Call, model: Any, weights: Iterable[tuple[str, Any]]) ->
                 for own, bias in model.named_parameters():
                     if own.startswith(name.removesuffix(_BIAS)) and own.endswith(_BIAS):
                         bias.data.copy_(weight.to(bias.dtype))
+                        vars(model).setdefault(_LOADED, set()).add(own)
             yield name, weight
 
     return call(weights=passing())
+
+
+@ROUTER_BIAS.mend(_LAGUNA, _LOADED)
+def confirm_the_bias(model: LoadedModel) -> bool:
+    """Confirms that each router has its bias, from the hook or from vLLM's own loader."""
+    (laguna,) = model.of_class("LagunaModel")
+    biases = {name: it for name, it in laguna.named_parameters() if name.endswith(_BIAS)}
+    loaded = vars(laguna).get(_LOADED, ())
+    return bool(biases) and all(name in loaded or it.cpu().any() for name, it in biases.items())

@@ -5,9 +5,8 @@ from typing import Any
 from ..patching import compat
 from ..patching.fault import FIELD_REPORTS, PULLS, Fault, LoadedModel
 from ..patching.hooks import Call, wrap_each
-from ..patching.seams import (
-    RUNNER,
-)
+from ..patching.seams import RUNNER
+from .configs import BACK_END, on_the_back_end, stated_rope
 
 LONGROPE_CLASS = "Phi3LongRoPEScaledRotaryEmbedding"
 LONGROPE = (
@@ -31,6 +30,7 @@ GLM = Fault(
     "glm_experts_stop_on_batches",
     "GLM-4.5V stops the engine at its first request",
     upstream=f"{FIELD_REPORTS}glm4-moe-3d-input.md",
+    at_risk=lambda model: model.model_type == "glm4v_moe",
     in_model=lambda model: (
         bool(model.of_class("Glm4MoE"))
         and not (model.model_type == "glm4_moe" and model.setting("flatten_input"))
@@ -63,13 +63,58 @@ GPT_OSS = Fault(
 _flatten_the_input_of(GPT_OSS, "vllm.model_executor.models.gpt_oss:MLPBlock")
 
 
+_FLAT_MODELS = ("afmoe", "gemma4_text", "hy_v3", "mellum", "minicpm3")
+
+# The runner flattens the input of a few model types, and these need that too.
+FLAT_MODELS = Fault(
+    "model_stops_on_batches",
+    "this model stops the engine at its first request, as it expects one axis of tokens",
+    remedy="Set VLLM_FLATTEN_INPUT=1.",
+    at_risk=lambda model: model.model_type in _FLAT_MODELS and not model.setting("flatten_input"),
+)
+
+
+@FLAT_MODELS.mend(RUNNER, "get_model")
+def flatten_the_tokens(model: LoadedModel) -> bool:
+    """Gives the model one axis of tokens, as VLLM_FLATTEN_INPUT does."""
+    return wrap_each([model.runner.get_model()], "forward", _on_flat_ids)
+
+
+def _on_flat_ids(call: Call, input_ids: Any) -> Any:
+    return call(input_ids=input_ids.flatten())
+
+
+# The Transformers back end takes its input for a single line of tokens.
+BACK_END_BATCHES = Fault(
+    "back_end_stops_on_batches",
+    "on the Transformers back end, two requests in one forward may stop the engine",
+    BACK_END,
+    at_risk=on_the_back_end,
+)
+
+
+@BACK_END_BATCHES.mend(RUNNER, "get_model")
+def join_the_lines(model: LoadedModel) -> bool:
+    """Gives the Transformers back end a batch as one line of tokens."""
+    return wrap_each([model.runner.get_model()], "forward", _on_one_line)
+
+
+def _on_one_line(call: Call, input_ids: Any, positions: Any, *, inputs_embeds: Any = None) -> Any:
+    if positions.numel() == input_ids.numel():  # M-RoPE's are [3, tokens] already
+        positions = positions.flatten()
+    if inputs_embeds is not None:
+        inputs_embeds = inputs_embeds.flatten(0, -2)
+    return call(input_ids=input_ids.flatten(), positions=positions, inputs_embeds=inputs_embeds)
+
+
 # vLLM's LongRoPE expects one axis of tokens, and the runner passes [batch, tokens].
 LONGROPE_STOPS = Fault(
     "longrope_stops_the_engine",
     "a model with LongRoPE stops the engine at its first request",
-    {LONGROPE: "forward(positions, query, key)"},
+    BACK_END | {LONGROPE: "forward(positions, query, key)"},
     is_needed=lambda: compat.is_before(0, 33),
     upstream=f"{PULLS}1820",
+    at_risk=lambda model: bool(stated_rope(model, "longrope")) and not on_the_back_end(model),
     in_model=lambda model: bool(model.of_class(LONGROPE_CLASS)),
 )
 

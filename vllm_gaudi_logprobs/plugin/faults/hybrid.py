@@ -1,13 +1,15 @@
 """Faults of hybrid models, which have recurrent layers beside their attention layers."""
 
+import sys
 from typing import Any
 
 from ..patching.fault import PULLS, Fault
-from ..patching.hooks import Call
+from ..patching.hooks import Call, shadowed
 from ..patching.seams import (
     MODEL_CONFIG,
     REQUEST,
     RUNNER,
+    RUNNER_MODULE,
     SCHEDULER,
     Request,
     Runner,
@@ -77,6 +79,47 @@ def cut_before_an_image(
     if tokens < num_new_tokens:
         tokens = cuts.moved_back(request, num_computed_tokens, tokens)
     return inputs, tokens, *rest
+
+
+# The runner splits a hybrid model's large KV blocks into kernel blocks, and picks Granite 4-H's
+# sizes, 528 or 768 tokens, wherever they fit. It then converts the context's length from its own
+# blocks of 128 tokens by a whole ratio, which is 0.
+LARGE_KERNEL_BLOCKS = Fault(
+    "large_blocks_lose_the_context",
+    "on a hybrid model with large KV blocks, a prompt's later chunks may see no context",
+    {
+        MODEL_CONFIG: "is_hybrid",
+        RUNNER: "attn_block_size block_size",
+        RUNNER_MODULE: "prepare_kernel_block_sizes",
+        "vllm.v1.kv_cache_interface": "AttentionSpec",
+        "vllm.v1.kv_cache_interface:KVCacheConfig": "kv_cache_groups",
+        "vllm.v1.kv_cache_interface:KVCacheGroupSpec": "kv_cache_spec",
+    },
+    upstream=f"{PULLS}1986",
+    at_risk=lambda model: model.config.is_hybrid and model.model_type != "granitemoehybrid",
+)
+
+
+@LARGE_KERNEL_BLOCKS.around(RUNNER, "initialize_kv_cache")
+def split_into_the_runners_blocks(call: Call, runner: Runner) -> None:
+    """Keeps a hybrid model's kernel blocks at the size in which the runner counts its context."""
+    from vllm.v1.kv_cache_interface import AttentionSpec
+
+    module = sys.modules[RUNNER_MODULE]
+    choose = module.prepare_kernel_block_sizes
+
+    def choose_small(config: Any, *args: Any, **kwargs: Any) -> list[int]:
+        sizes: list[int] = choose(config, *args, **kwargs)
+        for index, group in enumerate(config.kv_cache_groups[: len(sizes)]):
+            spec, own = group.kv_cache_spec, runner.block_size
+            if isinstance(spec, AttentionSpec) and own % sizes[index] and not spec.block_size % own:
+                sizes[index] = own
+        return sizes
+
+    with shadowed(module, "prepare_kernel_block_sizes", choose_small):
+        call()
+    if runner.block_size % runner.attn_block_size:
+        LARGE_KERNEL_BLOCKS.give_up(runner)
 
 
 # On a hybrid model, the padding of a batch of decodes is written into another request's KV block.

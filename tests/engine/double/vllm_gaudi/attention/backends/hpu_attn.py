@@ -7,4 +7,5 @@ class HPUAttentionMetadata:
 
 
 class HPUAttentionImpl:
+    is_chunked_attention = False
     fused_scaled_dot_product_attention = matmul_qk = sinks = sliding_window = None

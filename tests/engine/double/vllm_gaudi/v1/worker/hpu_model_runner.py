@@ -42,7 +42,7 @@ class HPUModelRunner:
         self.vllm_config, self.use_merged_prefill = vllm_config, merged
         self.use_async_scheduling = vllm_config.scheduler_config.async_scheduling
         self.speculative_config, self.use_structured_output = None, False
-        self.attn_block_size = vllm_config.cache_config.block_size
+        self.block_size = self.attn_block_size = vllm_config.cache_config.block_size
         self.input_batch = InputBatch({})
         self.input_ids_cpu, self.input_ids_hpu = torch.zeros(1), torch.zeros(1)
         self.sliding_window, self.model_has_chunked_attention = None, False
@@ -221,6 +221,9 @@ class HPUModelRunner:
         for line, rows in zip(padded, lines, strict=True):
             line[: len(rows)] = rows
         return padded
+
+
+def prepare_kernel_block_sizes(): ...
 
 
 class HPUAttentionMetadataProcessor:
