@@ -1,21 +1,36 @@
-"""docs/models.md says what the sweep's table and the faults' own files say."""
+"""docs/models.md says what the sweep's cases and the faults' own declarations say."""
 
+from types import SimpleNamespace
+
+import pytest
+
+from tests.runner import models_page, sweep
+from tests.runner.architectures import CASES
 from tests.runner.environment import ROOT
-from tests.runner.families import FAMILIES, MODEL_FAULTS
+from tests.runner.families import MODEL_FAULTS
+from tests.runner.models_page import rows_under
+from vllm_gaudi_logprobs.plugin.patching.fault import LoadedModel
 
 
-def rows_under(heading):
-    section = (ROOT / "docs/models.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
-    return [line[2:-2].split(" | ") for line in section.splitlines() if line.startswith("| ")][1:]
+def test_the_architectures():
+    listed = models_page.read()
+    assert listed.keys() >= CASES.keys()
+    assert sum(result == "right" and " " not in name for name, (result, _) in listed.items()) >= 92
+    faults = {row[0] for row in rows_under("Known faults")}
+    assert {cause for result, cause in listed.values() if result == "refused"} <= faults
 
 
-def test_the_families():
-    listed = [(name, *row[1:]) for row in rows_under("Families") for name in row[0].split("; ")]
-    assert sorted(name for name, *_ in listed) == sorted(FAMILIES)
-    for name, scores, reuses in listed:
-        fault = FAMILIES[name].refusal[0]
-        assert f"`{fault}`" in scores if fault else scores == "right", name
-        assert reuses == ("yes" if FAMILIES[name].reuses else "no"), name
+@pytest.mark.parametrize(
+    ("result", "listed", "fails"),
+    [
+        ("wrong", None, True),
+        ("refused", "right", True),
+        ("refused", "refused", False),
+        ("right", "refused", False),
+    ],
+)
+def test_what_fails_the_sweep(result, listed, fails):
+    assert sweep.is_a_failure(sweep.Outcome(result), listed) == fails
 
 
 def test_the_mended_faults():
@@ -30,5 +45,13 @@ def test_a_fault_without_a_mend_is_listed_as_refused():
 
 
 def test_each_fault_has_a_test():
-    tests = (ROOT / "tests/runner/test_known_faults.py").read_text()
+    files = [*ROOT.glob("tests/runner/test_*.py"), *ROOT.glob("tests/engine/test_*.py")]
+    tests = "".join(file.read_text() for file in files)
     assert [name for name in MODEL_FAULTS if f'"{name}"' not in tests] == []
+
+
+def test_no_word_in_the_runners_source_clears_gemmas_images(monkeypatch):
+    monkeypatch.setattr("pathlib.Path.read_bytes", lambda path: b"# is_mm_prefix_lm")
+    config = SimpleNamespace(is_mm_prefix_lm=True, hf_config=SimpleNamespace(model_type="gemma4"))
+    model = LoadedModel(SimpleNamespace(supports_mm_inputs=True), config, [], None)
+    assert MODEL_FAULTS["images_masked_causally"].in_model(model)

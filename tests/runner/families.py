@@ -1,4 +1,7 @@
-"""The families that the sweep runs. To add one, add a row here and a line to docs/models.md."""
+"""Models that take a path of their own through the runner, for tests that need more than the sweep.
+
+A new architecture needs no row here: see tests/runner/architectures.py.
+"""
 
 import math
 import re
@@ -18,7 +21,9 @@ from vllm_gaudi_logprobs.plugin.install import FAULTS
 MODEL_FAULTS = {
     name: it
     for name, it in FAULTS.items()
-    if name == "router_bias_not_loaded" or all(patch.kind == "mend" for patch in it.patches)
+    if name == "large_blocks_lose_the_context"
+    or not it.patches
+    or any(patch.kind == "mend" for patch in it.patches)
 }
 
 
@@ -111,8 +116,6 @@ SHORT = {"original_max_position_embeddings": 256}
 YARN = rope("yarn", factor=8.0, beta_fast=32.0, beta_slow=1.0, truncate=True, **SHORT)
 LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)
 LONGROPE = rope("longrope", short_factor=[1.0] * 8, long_factor=[4.0] * 8, **SHORT) | SHORT
-MROPE = rope("default", mrope_section=[4, 6, 6])
-OTHER_BASE = rope("default", rope_theta=100.0, mrope_section=[4, 6, 6])
 NARROW = {"head_dim": 16}  # for families that derive it from the hidden size
 
 WINDOW, NO_WINDOW = {"sliding_window": 128}, {"sliding_window": 2048}
@@ -162,7 +165,6 @@ MAMBA = {
     "attention_multiplier": 0.25,
 }
 NO_MEMORY = {"A_log": 5}
-GRANITE = {"attention_multiplier": 0.25, "residual_multiplier": 0.5, "logits_scaling": 2.0}
 LLAMA4 = {
     "attention_chunk_size": 128,
     "no_rope_layers": [1, 0],
@@ -193,11 +195,7 @@ CAPPED = GEMMA | {"attn_logit_softcapping": 2.0}
 OLMOE = NARROW | EXPERTS | UNNORMED
 
 FAMILIES = {
-    "Llama 3.1": Family("llama", LLAMA3, PLAIN),
-    "Mistral v0.3": Family("mistral", {"sliding_window": None}, WINDOW),
     "Mistral v0.1": Family("mistral", WINDOW, NO_WINDOW, mends="window_size_ignored"),
-    "Mixtral": Family("mixtral", LOCAL_EXPERTS, TOP_1),
-    "Qwen2.5": Family("qwen2", NARROW, {"q_proj.bias": 0}),
     "Qwen2.5-VL": Family(
         "qwen2_5_vl",
         NARROW | rope("default", mrope_section=[2, 3, 3]),
@@ -206,20 +204,22 @@ FAMILIES = {
         qwen_processor,
         mends="pixels_not_normalised" * (VLLM >= (0, 28)),
     ),
-    "Qwen2-MoE": Family(
-        "qwen2_moe", NARROW | SHARED | UNNORMED, TOP_1 | NORMED, mends="experts_renormalised"
-    ),
     "Qwen3": Family("qwen3", {}, {"q_norm.weight": 1}),
-    "Qwen3 with YaRN": Family("qwen3", YARN, PLAIN),
     "Qwen3-MoE": Family("qwen3_moe", EXPERTS | NORMED, UNNORMED),
-    "Qwen3-VL": Family("qwen3_vl", MROPE, OTHER_BASE, QWEN_TOWER),
-    "Qwen3-Next": Family("qwen3_next", DELTA_NET | SHARED, NO_MEMORY | UNNORMED, reuses=False),
+    "Qwen3-Next": Family(
+        "qwen3_next",
+        DELTA_NET | SHARED,
+        NO_MEMORY | UNNORMED,
+        reuses=False,
+        mends="large_blocks_lose_the_context",
+    ),
     "Qwen3.5": Family(
         "qwen3_5",
         DELTA_NET | rope("default", mrope_section=[2, 1, 1], mrope_interleaved=True),
         NO_MEMORY,
         QWEN_TOWER,
         reuses=False,
+        mends="large_blocks_lose_the_context",
     ),
     "Gemma 2": Family("gemma2", CAPPED, {}, refusal=("attention_soft_cap_ignored", math.inf)),
     "Gemma 2, unfused": Family(
@@ -244,12 +244,9 @@ FAMILIES = {
         NO_WINDOW | {"sinks": -99},
         mends="attention_sinks_ignored long_chunk_stops_gpt_oss",
     ),
-    "Cohere": Family("cohere", NARROW | {"logit_scale": 0.75}, {"logit_scale": 1.0}),
     "Cohere 2": Family("cohere2", NARROW | MIXED | {"logit_scale": 0.75}, NO_WINDOW),
-    "Granite": Family("granite", NARROW | GRANITE, dict.fromkeys(GRANITE, 1.0)),
     "Granite 4-H": Family("granitemoehybrid", NARROW | MAMBA, NO_MEMORY, reuses=False),
     "Phi-3 4k": Family("phi3", NARROW | NO_WINDOW, WINDOW),
-    "Phi-4": Family("phi3", NARROW, rope("default", rope_theta=100.0)),
     "Phi-4-mini": Family(
         "phi3",
         NARROW | LONGROPE | NO_WINDOW,
@@ -257,7 +254,6 @@ FAMILIES = {
         mends="longrope_stops_the_engine",
         refusal=("longrope", 256),
     ),
-    "GLM-4.5": Family("glm4_moe", GROUPS | {"routed_scaling_factor": 2.5}, UNSCALED | NO_BIAS),
     "GLM-4.5V": Family(
         "glm4v_moe",
         GROUPS | GLM_ROPE | {"use_qk_norm": False},
@@ -265,7 +261,6 @@ FAMILIES = {
         GLM_TOWER,
         mends="glm_experts_stop_on_batches",
     ),
-    "DeepSeek V2": Family("deepseek_v2", LATENT | UNNORMED, UNSCALED),
     "DeepSeek V3": Family(
         "deepseek_v3", LATENT | BIASED | {"n_group": 2}, UNSCALED | NO_BIAS | {"topk_group": 2}
     ),

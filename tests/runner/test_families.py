@@ -1,4 +1,4 @@
-"""The sweep: each family of tests/runner/families.py against transformers, however it is scheduled.
+"""Each family of tests/runner/families.py against transformers, however it is scheduled.
 
 A few families always run. `FAMILIES=all` runs every one, and `-s` shows the largest errors.
 
@@ -155,7 +155,7 @@ def check_cases(name, family, model, cases):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family(name, caches, tmp_path):
     if not (name in ALWAYS and caches) and os.environ.get("FAMILIES") != "all":
-        pytest.skip("FAMILIES=all runs the whole sweep")
+        pytest.skip("FAMILIES=all runs every family")
     family = FAMILIES[name]
     model = family.build(tmp_path)
     with family.serve(model, max_num_batched_tokens=1024, enable_prefix_caching=caches) as engine:

@@ -6,7 +6,9 @@ import json
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
+from tests.runner.shrink import shrunk
 from tests.support.models import Checkpoint, byte_tokenizer
 
 _SHAPE = {
@@ -26,7 +28,9 @@ _SHAPE = {
 # four values, which each token's embedding has in some order, and which no layer writes to.
 _ROUTING = torch.tensor([-0.8, -0.4, 0.0, 0.6])
 _ROUTERS = ("gate.weight", "router.weight", "router.proj.weight", "router.layer.weight")
+_ROUTERS += ("gate.wg.weight",)
 _WRITERS = ("o_proj", "out_proj", "down_proj", "output_linear")
+_TRANSPOSED = ("gpt_oss", "llama4")  # their experts' weights are [inputs, outputs]
 _FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
 _CHANNELS = {
     "targets": ["Linear"],
@@ -59,19 +63,36 @@ _FP8 = {
 
 
 class Tiny(Checkpoint):
-    def __init__(self, model_type, settings, tower=None):
+    def __init__(self, model_type, settings, tower=None, shape=_SHAPE):
         """With a `tower`, `settings` are for the text model inside a multimodal one."""
         self._recipe, self._references = (model_type, settings, tower), {}
-        settings = copy.deepcopy(_SHAPE | settings)
+        settings = copy.deepcopy(shape | settings)
         kind = transformers.AutoModelForCausalLM
-        if tower:
+        if model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
             kind = transformers.AutoModelForImageTextToText
+        if tower is not None:
             settings = {"text_config": settings, **copy.deepcopy(tower)}
         config = transformers.AutoConfig.for_model(model_type, **settings)
+        with torch.device("meta"):
+            assert kind.from_config(config).num_parameters() < 2e7, "a size has not been shrunk"
         torch.manual_seed(0)
         self.model = kind.from_config(config, attn_implementation="eager").eval()
         self.model.requires_grad_(False)
         _randomise(self.model)
+
+    @classmethod
+    def of_any_type(cls, model_type, settings, tower=None):
+        """From the type's default config. No parameter is left at a value that would hide it."""
+        shape = shrunk(model_type)
+        if text := shape.pop("text_config", None):
+            shape, tower = text, shape | (tower or {})
+        tiny = cls(model_type, settings, tower, shape)
+        for name, weight in tiny.model.named_parameters():
+            if weight.dim() == 1 and weight.min() == weight.max():
+                free = weight[len(_ROUTING) :]
+                free += torch.randn_like(free) * (1 if "lm_head" in name else 0.2)
+                free.copy_(free.bfloat16())
+        return tiny
 
     def save(self, path, processor=None):
         """`processor` makes the one for images out of a tokenizer, to which it adds four ids."""
@@ -149,7 +170,7 @@ def _randomise(model):
         elif name.endswith("sinks"):
             weight.normal_(4)
         if any(writer in name for writer in _WRITERS):
-            is_transposed = ".experts." in name and model.config.model_type in ("gpt_oss", "llama4")
+            is_transposed = ".experts." in name and model.config.model_type.startswith(_TRANSPOSED)
             outputs = weight if is_transposed or weight.dim() == 1 else weight.mT
             outputs[..., : len(_ROUTING)] = 0
     for name, bias in model.state_dict().items():
