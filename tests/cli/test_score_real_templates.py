@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import random
 import re
 from collections import Counter
 from pathlib import Path
@@ -127,6 +128,7 @@ def test_the_assistants_texts_are_scored_and_no_one_elses(path, counts):
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
 def test_many_texts_are_located_together_as_they_are_one_by_one(path, monkeypatch):
     encoder = chat.encoder(chat.local(tokenizer_for(path.read_text("utf-8"))))
+    monkeypatch.setattr(turns, "with_placeholders", lambda _: None)
 
     def outcome(shape, few):
         monkeypatch.setattr(turns, "_FEW", few)
@@ -138,6 +140,30 @@ def test_many_texts_are_located_together_as_they_are_one_by_one(path, monkeypatc
     for shape in ("SUaUaUaUaUaUa", "UCTAUwTaUwTaUcTcTcTcTa"):
         assert outcome(shape, 1) == outcome(shape, 99)
     assert isinstance(plain := outcome("UA" * 6, 1), list) and plain == outcome("UA" * 6, 99)
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_an_outline_gives_what_probing_gives(path, monkeypatch):
+    template, rng = path.read_text("utf-8"), random.Random(path.stem)
+    encoder = chat.encoder(chat.local(tokenizer_for(template)))
+    odd = [" ", "\n", "", "7", "/no_think", "<think>a</think>", "</think>", "<b>c</b>", "user\n"]
+    odd += ["<tool_response>d</tool_response>", *TAG.findall(template)[:4]]
+
+    def outcome(row):
+        try:
+            return encoder.encode(chat.content(row)).positions.tolist()
+        except Unscorable as error:
+            return str(error)
+
+    for shape in ["UAUA", "SUAU", "UaUa"] * 8:
+        row = conversation(shape)
+        for message in rng.sample(row["messages"], 2):
+            parts = rng.sample([message["content"], *rng.choices(odd, k=2)], rng.randint(1, 3))
+            message["content"] = "".join(parts)
+        outlined = outcome(row)
+        with monkeypatch.context() as patch:
+            patch.setattr(turns, "with_placeholders", lambda _: None)
+            assert outlined == outcome(row), row
 
 
 @pytest.fixture(scope="module")

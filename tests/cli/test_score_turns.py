@@ -111,6 +111,19 @@ def test_a_long_trace_takes_few_renderings(family):
     assert sum(len(given[0].messages) > 100 for given in renderings) < 20
 
 
+@pytest.mark.parametrize("family", ["chatml", "llama", "qwen3"])
+def test_a_conversation_with_known_roles_takes_one_rendering(family):
+    local, renderings = chat.local(chat.tokenizer(family)), []
+    render, encoder = local.render, chat.encoder(local)
+    local.render = lambda *given: renderings.append(given) or render(*given)
+    for word in ("First", "Second"):
+        renderings.clear()
+        row = {"messages": chat.said(*(f"{word} text, number {i}." for i in range(20)))}
+        found = encoder.encode(chat.content(row))
+        assert (found.token_ids.tolist(), found.positions.tolist()) == chat.expected(row, family)
+    assert len(renderings) == 1
+
+
 @pytest.mark.parametrize("dropped", ["== 12", "in (4, 8, 12, 16)", "< 99"])
 def test_a_question_that_is_dropped_among_many_is_named(dropped):
     shape = f"EACH {{% if m.role != 'user' or not loop.index0 {dropped} %}} OTHER NEXT "

@@ -16,8 +16,8 @@ from .contents import Conversation
 from .messages import Message
 from .tokenizers import Tokenizer
 
-_TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]")
-_WORD = re.compile(rf"{_TAG.pattern}|\w+|\S")
+TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]")
+_WORD = re.compile(rf"{TAG.pattern}|\w+|\S")
 # It stands for each text of a probe. Mistral takes only nine characters as a call's id.
 _PLACEHOLDER = "zq7zq7zq7"
 _FUNCTION = {"name": "look", "arguments": {"key": _PLACEHOLDER}}
@@ -117,7 +117,7 @@ class Frames:
         shared = common_prefix(prompted, written)
         # A generation prompt may add tags that a finished turn lacks, such as <think>.
         is_ignored = header == plain and len(written) > shared
-        if is_ignored or (len(prompted) > shared and not _TAG.fullmatch(prompted[shared])):
+        if is_ignored or (len(prompted) > shared and not TAG.fullmatch(prompted[shared])):
             header, shared = answered, len(written)
         return header, max(min(common_prefix(prompted, _WORD.findall(plain)), shared - 1), 0)
 
@@ -126,7 +126,7 @@ class Frames:
         turn = _CALL if of_call else _ANSWER | dict.fromkeys(messages.REASONING, _PLACEHOLDER)
         words = _WORD.findall(self._probe([_QUESTION, turn])[1])
         in_header = common_prefix(words, _WORD.findall(self._header(False)[0]))
-        return list(filter(_TAG.fullmatch, words[in_header:]))
+        return list(filter(TAG.fullmatch, words[in_header:]))
 
     def _find_closing(self, after_call: bool) -> tuple[list[str], list[str]]:
         """The words that close a turn, and the tags that may be the last of them, best first."""
@@ -137,7 +137,7 @@ class Frames:
             closing = closing[: -len(ending)]
         # gpt-oss and OLMo end the last turn with a tag of its own, and the others as a question.
         stops = closing[-1:] + question[:1] if closing else []
-        return closing, list(takewhile(_TAG.fullmatch, stops))
+        return closing, list(takewhile(TAG.fullmatch, stops))
 
     def _probe(self, chat: list[Message], prompted: bool = False) -> list[str]:
         """The frames of a probe conversation."""

@@ -42,12 +42,14 @@ def with_usual_names(given: Message) -> Message:
         found["role"] = _ROLES.get(plain, role)
         if plain not in _ROLES and _ROLES.get(plain.strip("0123456789")) == "assistant":
             raise ValueError(f"a message has the role {role!r}; rename it to 'assistant'")
-    marks = [name for name in found if name != "weight"]
+    fields = [name for name in found if name != "weight"]
     for part in found["content"] if isinstance(found.get("content"), list) else ():
-        marks += [name for name in part if part[name] is not None] if isinstance(part, dict) else []
-    if mark := next(filter(_LIKE_WEIGHT.search, marks), None):
+        fields += (
+            [name for name in part if part[name] is not None] if isinstance(part, dict) else []
+        )
+    if field := next(filter(_LIKE_WEIGHT.search, fields), None):
         raise ValueError(
-            f"a message has {mark!r}; say whether the whole message counts by its 'weight', 0 or 1"
+            f"a message has {field!r}; say whether the whole message counts by its 'weight', 0 or 1"
         )
     for name in found:
         if (name in _LIKE_CALLS and found[name]) or role in _LIKE_CALLS:

@@ -8,6 +8,7 @@ template's own tokens between two texts are then divided by `frames`.
 
 import json
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from .contents import Conversation
 from .frames import Frames, common_prefix, speller
 from .messages import REASONING, Message
 from .outcomes import Array
+from .outline import Outline, searchable, with_placeholders
 from .tokenizers import Tokenizer
 
 _NEVER_ANSWER = {"system", "developer", "user", "tool"}
@@ -47,6 +49,7 @@ class ChatTemplate:
         self._frames = lru_cache(64)(
             lambda has_tools, options: Frames(tokenizer, spell, has_tools, json.loads(options))
         )
+        self._outline, self._probing = lru_cache(256)(self._find_outline), threading.Lock()
 
     def encode(self, chat: Conversation, turns: str | None) -> tuple[list[int], Array]:
         """The tokens, and whether each counts. `turns` is --turns."""
@@ -63,7 +66,7 @@ class ChatTemplate:
             return [], np.zeros(0, bool)
         counted = counted[-1:] if turns == "last" else counted
         tokens = self._tokenizer.render(chat)
-        texts = sorted(self._texts(chat, tokens))
+        texts = self._outlined_texts(chat, tokens) or sorted(self._texts(chat, tokens))
         is_scored = np.full(len(tokens), turns == "all")
         if turns != "all" or chat.context_only:
             for index, span in self._spans(chat, tokens, texts):
@@ -74,6 +77,25 @@ class ChatTemplate:
             if turns != "all" and text.message not in counted and part.any():
                 raise _lost(f"the chat template mixes message {text.message + 1} into a turn")
         return tokens, is_scored
+
+    def _outlined_texts(self, chat: Conversation, tokens: list[int]) -> list[_Text]:
+        """Found with no further rendering. The list is empty where that leaves a doubt."""
+        if not (placeholders := with_placeholders(chat)):
+            return []
+        with self._probing:  # or each thread would probe the same roles
+            outline, texts = self._outline(json.dumps(vars(placeholders)))
+        if not (bounds := outline and outline.bounds(chat, tokens)):
+            return []
+        return [_Text(*at, it.message, it.kind) for at, it in zip(bounds, texts, strict=True)]
+
+    def _find_outline(self, fields: str) -> tuple[Outline | None, list[_Text]]:
+        chat = Conversation(**json.loads(fields))
+        try:
+            tokens = self._tokenizer.render(chat)
+            texts = sorted(self._texts(chat, tokens))
+            return Outline(self._tokenizer, tokens, [(it.begin, it.end) for it in texts]), texts
+        except Unscorable:  # the real conversation's own probes will name the cause
+            return None, []
 
     def _texts(self, chat: Conversation, tokens: list[int]) -> Iterator[_Text]:
         """Fails if the template leaves out a message or a call. It may leave out reasoning."""
@@ -118,9 +140,9 @@ class ChatTemplate:
             yield from ((index, None) for index, *_ in changes)
             return
         second = render({index: message for index, _, message in changes})
-        marks = [i for i, (a, b) in enumerate(zip(changed, second, strict=False)) if a != b]
-        is_each_shown = len(changed) == len(second) and len(marks) == digits * len(changes)
-        gaps = zip(marks[digits - 1 :: digits], marks[digits::digits], strict=False)
+        places = [i for i, (a, b) in enumerate(zip(changed, second, strict=False)) if a != b]
+        is_each_shown = len(changed) == len(second) and len(places) == digits * len(changes)
+        gaps = zip(places[digits - 1 :: digits], places[digits::digits], strict=False)
         if not (cuts := is_each_shown and _cuts(tokens, changed, gaps)):
             for half in (changes[: len(changes) // 2], changes[len(changes) // 2 :]):
                 yield from self._locate(chat, tokens, half, digits)
@@ -171,7 +193,7 @@ def _cuts(
     `tokens`. A conversation may repeat itself, so the middles must fit there in just one way.
     """
     middles = [slice(a + 1 + (b - a) // 4, b - (b - a) // 4) for a, b in gaps]
-    ours, theirs = ("".join(map(chr, it)) for it in (tokens, changed))  # a string can be searched
+    ours, theirs = searchable(tokens), searchable(changed)
     places, done = [], 0
     for middle in middles:
         if (place := ours.find(theirs[middle], done)) < 0:
@@ -195,7 +217,7 @@ def _changes(message: Message, version: int) -> Iterator[tuple[str, int, Message
 
     content, calls = message["content"], message.get("tool_calls", [])
     if message["role"] != "assistant":
-        # The text is kept, as templates look for such marks as /no_think or <tool_response> in it.
+        # The text is kept, as templates look in it for /no_think, <tool_response> and the like.
         tags = _IN_TAGS.fullmatch(content)
         opening, inner, closing = tags.group(1, 3, 4) if tags else ("", content, "")
         digit = unlike(inner)
