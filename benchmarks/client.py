@@ -58,21 +58,25 @@ def entries(url: str, tokens: int, repeats: int) -> dict[str, float]:
 
 def conversations(url: str, server: psutil.Process, documents: int) -> dict[str, float]:
     """Ten questions with their answers, against texts of as many tokens."""
+    session = requests.Session()
+
+    def cpu_seconds() -> float:
+        return sum(server.cpu_times()[:2])  # without its child, the engine
 
     def tokens(**body: object) -> list[int]:
-        return requests.post(f"{url}/tokenize", json=body, timeout=60).json()["tokens"]
+        return session.post(f"{url}/tokenize", json=body, timeout=60).json()["tokens"]
 
     def text_of(length: int) -> str:
         body = {"tokens": tokens(prompt=words(length))[:length]}
-        return requests.post(f"{url}/detokenize", json=body, timeout=60).json()["prompt"]
+        return session.post(f"{url}/detokenize", json=body, timeout=60).json()["prompt"]
 
     def milliseconds(rows: list[dict]) -> float:
         with tempfile.TemporaryDirectory() as folder:
             (corpus := Path(folder, "rows.jsonl")).write_text("\n".join(map(json.dumps, rows)))
             command = [sys.executable, "-m", "vllm_gaudi_logprobs", "score", corpus, "--url", url]
-            before = sum(server.cpu_times()[:2])  # without its child, the engine
+            before = cpu_seconds()
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        return 1000 * (sum(server.cpu_times()[:2]) - before) / len(rows)
+        return 1000 * (cpu_seconds() - before) / len(rows)
 
     roles = ["user", "assistant"] * 10
     chats = [
@@ -82,7 +86,16 @@ def conversations(url: str, server: psutil.Process, documents: int) -> dict[str,
     texts = [text_of(len(tokens(messages=chat, add_generation_prompt=False))) for chat in chats]
     plain = milliseconds([{"text": it} for it in texts])
     chat = milliseconds([{"messages": it} for it in chats])
-    return {"documents": documents, "text_ms": plain, "chat_ms": chat, "ratio": chat / plain}
+    # What no client can save: the server must render each conversation once.
+    before = cpu_seconds()
+    for it in texts:
+        tokens(prompt=it)
+    between = cpu_seconds()
+    for it in chats:
+        tokens(messages=it)
+    rendering = 1000 * (cpu_seconds() - between - (between - before)) / documents
+    figures = {"documents": documents, "text_ms": plain, "chat_ms": chat, "ratio": chat / plain}
+    return figures | {"least_ratio": 1 + rendering / plain}
 
 
 def main() -> None:
@@ -91,7 +104,7 @@ def main() -> None:
     parser.add_argument("--server-pid", type=int, required=True, help="of `vllm serve`")
     parser.add_argument("--tokens", type=int, nargs="*", default=[100, 1000], help="of a prompt")
     parser.add_argument("--repeats", type=int, default=5, help="of each prompt")
-    parser.add_argument("--documents", type=int, nargs="*", default=[30, 300])
+    parser.add_argument("--documents", type=int, nargs="*", default=[20, 200])
     options = parser.parse_args()
     server = psutil.Process(options.server_pid)
 
