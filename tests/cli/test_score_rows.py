@@ -255,7 +255,7 @@ def test_a_rendered_text_has_one_bos_token(score, server, tmp_path):
             score(chat.write(tmp_path / "a.jsonl", [it]), "--url", server.url)
             for it in (row, row | {name: "<s>" + row[name]})
         )
-        assert plain == rendered
+        assert plain == rendered | {"corpus_sha256": plain["corpus_sha256"]}
 
 
 def test_the_usual_forms_of_training_data():
@@ -337,7 +337,8 @@ def test_a_tokenizer_that_starts_with_two_tokens(score, refusal, llama, tmp_path
         def corpus(text):
             return chat.write(tmp_path / "a.jsonl", [{"text": text}]), "--url", server.url
 
-        assert score(*corpus("".join(marks) + "hello")) == score(*corpus("hello"))
+        plain, rendered = score(*corpus("hello")), score(*corpus("".join(marks) + "hello"))
+        assert plain == rendered | {"corpus_sha256": plain["corpus_sha256"]}
         assert "give --no-bos" in refusal(*corpus("hello"), "--window", 4)
         assert score(*corpus("hello"), "--window", 4, "--no-bos")["tokens"] == 5
 

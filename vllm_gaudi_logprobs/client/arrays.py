@@ -1,6 +1,5 @@
 """`Client`: the scores of `POST /v1/prompt_logprobs` as numpy arrays."""
 
-import base64
 import io
 import threading
 from collections.abc import Iterable, Mapping
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pybase64  # several times as fast as base64
 from numpy.lib.format import read_array
 from numpy.typing import NDArray
 
@@ -158,13 +158,13 @@ def _table(ids: Any) -> NDArray[np.int32]:
 
 def _to_npy(array: NDArray[Any]) -> str:
     np.save(file := io.BytesIO(), array)
-    return base64.b64encode(file.getvalue()).decode()
+    return pybase64.b64encode(file.getvalue()).decode()
 
 
 def _from_npy(answer: Any, field: str, dtype: str, *shape: int | None) -> NDArray[Any]:
     """A length of None in `shape` stands for any."""
     try:
-        values: NDArray[Any] = read_array(io.BytesIO(base64.b64decode(answer[field])))
+        values: NDArray[Any] = read_array(io.BytesIO(pybase64.b64decode(answer[field])))
     except Exception as error:  # numpy's parser of headers lets several kinds through
         raise Malformed(f"the answer has no readable {field} ({error!r})") from error
     lengths = tuple(values.shape[-1] if it is None and values.ndim else it for it in shape)

@@ -49,7 +49,8 @@ class ChatTemplate:
         self._frames = lru_cache(64)(
             lambda has_tools, options: Frames(tokenizer, spell, has_tools, json.loads(options))
         )
-        self._outline, self._probing = lru_cache(256)(self._find_outline), threading.Lock()
+        self._outline = lru_cache(256)(self._find_outline)
+        self._probing = threading.Lock()  # without it, every thread would fill the same caches
 
     def encode(self, chat: Conversation, turns: str | None) -> tuple[list[int], Array]:
         """The tokens, and whether each counts. `turns` is --turns."""
@@ -69,7 +70,9 @@ class ChatTemplate:
         texts = self._outlined_texts(chat, tokens) or sorted(self._texts(chat, tokens))
         is_scored = np.full(len(tokens), turns == "all")
         if turns != "all" or chat.context_only:
-            for index, span in self._spans(chat, tokens, texts):
+            with self._probing:
+                spans = list(self._spans(chat, tokens, texts))
+            for index, span in spans:
                 if (index in counted) != (turns == "all"):
                     is_scored[span] = index in counted
         for text in texts:
@@ -82,7 +85,7 @@ class ChatTemplate:
         """Found with no further rendering. The list is empty where that leaves a doubt."""
         if not (placeholders := with_placeholders(chat)):
             return []
-        with self._probing:  # or each thread would probe the same roles
+        with self._probing:
             outline, texts = self._outline(json.dumps(vars(placeholders)))
         if not (bounds := outline and outline.bounds(chat, tokens)):
             return []
