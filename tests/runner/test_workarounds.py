@@ -466,6 +466,11 @@ def all_logprobs_stop_the_engine(engine, folder):
     assert_top_logprobs(engine, -1, 1000)
 
 
+@case("out of range", max_logprobs=5000)
+def all_logprobs_stop_the_engine__above_the_vocabulary(engine, folder):
+    assert_top_logprobs(engine, 1001, 1000)
+
+
 @case("tensor_data is empty", tensor_parallel_size=2, async_scheduling=False)
 def empty_all_gather(engine, folder):
     engine.assert_greedy(engine.score((prompt_of(600), 1), max_tokens=4)["r0"], 4)

@@ -64,7 +64,7 @@ FEATURES = (
     JSON_ANSWER,
 )
 # If the core has drifted, only these are patched, so that unscored requests run as on stock.
-IF_DRIFTED = (CORE, FRONT_END_REFUSAL, ENGINE_REFUSAL, IMAGE_HANDOVER, HTTP)
+IF_DRIFTED = (CORE, FRONT_END_REFUSAL, ENGINE_REFUSAL, IMAGE_HANDOVER, HTTP, ROUTES)
 FAULTS, WORKAROUNDS = plan.faults_among(FEATURES), plan.workarounds_among(FEATURES)
 
 # Subclasses override the methods of a scheduler and of these parts of it. So their patches go on

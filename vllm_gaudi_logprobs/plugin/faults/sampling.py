@@ -198,10 +198,11 @@ def project_one_row(
 
 
 # The runner hands `logprobs=-1` to the sampler as it is, and cannot read what comes back. vLLM's
-# own runners ask for as many as the vocabulary has.
+# own runners ask for as many as the vocabulary has. A larger k, which a larger --max-logprobs
+# allows, makes the sampler raise.
 ALL_LOGPROBS = Fault(
     "all_logprobs_stop_the_engine",
-    "with --max-logprobs -1, a request for every logprob of a sampled token stops the engine",
+    "a request for every logprob of a sampled token, or for more, stops the engine",
     {
         BATCH: "num_logprobs vocab_size",
         f"{BATCH_MODULE}:CachedRequestState": "req_id",
@@ -211,9 +212,10 @@ ALL_LOGPROBS = Fault(
 
 @ALL_LOGPROBS.around(BATCH, "add_request")
 def ask_for_the_vocabulary(call: Call, batch: Any, request: Any) -> Any:
-    """Turns -1 into the vocabulary's size."""
+    """Turns -1, or a k above the vocabulary's size, into that size."""
     slot = call()
-    if batch.num_logprobs.get(request.req_id) == -1:
+    k = batch.num_logprobs.get(request.req_id) or 0
+    if k == -1 or k > batch.vocab_size:
         batch.num_logprobs[request.req_id] = batch.vocab_size
     return slot
 

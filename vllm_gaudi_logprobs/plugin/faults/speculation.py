@@ -97,8 +97,8 @@ def _drafter_lacks_metadata() -> bool:
     The proof is that `sample_tokens` sets `sampling_metadata` only where there is no grammar.
     """
     tree = ast.parse(source_of(RUNNER_MODULE).read_bytes())
-    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-    methods = [function for function in functions if function.name == "sample_tokens"]
+    members = (node for it in tree.body if isinstance(it, ast.ClassDef) for node in it.body)
+    methods = [x for x in members if isinstance(x, ast.FunctionDef) and x.name == "sample_tokens"]
     without_a_grammar = [
         statement
         for method in methods
