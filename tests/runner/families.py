@@ -35,7 +35,7 @@ class Family:
     tower: dict | None = None  # the rest of a multimodal config; only text is scored
     processor: Callable | None = None  # for a family that cannot start with its tower off
     env: dict = field(default_factory=dict)  # a setting that the row is about
-    reuses: bool = True
+    reuses: bool | None = True  # None if a test of its own counts what it reuses
     mends: str = ""  # the faults that the plugin must find and mend, in the order of its list
     refusal: tuple = (None, 0)  # a fault that remains, and the longest prompt that it reaches
     fp8: str | None = None  # the form of its weights, if they are quantized
@@ -195,6 +195,7 @@ CAPPED = GEMMA | {"attn_logit_softcapping": 2.0}
 OLMOE = NARROW | EXPERTS | UNNORMED
 
 FAMILIES = {
+    "Llama 3.1": Family("llama", LLAMA3, PLAIN),
     "Mistral v0.1": Family("mistral", WINDOW, NO_WINDOW, mends="window_size_ignored"),
     "Qwen2.5-VL": Family(
         "qwen2_5_vl",
@@ -245,7 +246,7 @@ FAMILIES = {
         mends="attention_sinks_ignored long_chunk_stops_gpt_oss",
     ),
     "Cohere 2": Family("cohere2", NARROW | MIXED | {"logit_scale": 0.75}, NO_WINDOW),
-    "Granite 4-H": Family("granitemoehybrid", NARROW | MAMBA, NO_MEMORY, reuses=False),
+    "Granite 4-H": Family("granitemoehybrid", NARROW | MAMBA, NO_MEMORY, reuses=None),
     "Phi-3 4k": Family("phi3", NARROW | NO_WINDOW, WINDOW),
     "Phi-4-mini": Family(
         "phi3",

@@ -49,7 +49,7 @@ _CAUSES = {
         "vLLM takes it for an encoder",
     ),
     "block_table.py": (STOPS, "the runner needs an attention layer"),
-    "mamba_mixer|in determine_available_memory.*IndexError|set_allocator|in _resolve_state_indices": (
+    "mamba_mixer|in determine_available_memory.*IndexError|set_allocator|_resolve_state_ind": (
         STOPS,
         "the runner cannot serve its recurrent layers",
     ),

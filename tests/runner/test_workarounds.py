@@ -180,6 +180,16 @@ def cut_stops_a_hybrid_model__before_an_image(engine, folder):
     assert scores[0] == pytest.approx(scores[1], abs=BF16)
 
 
+@case(
+    "must be >= chunk_size",
+    model=checkpoints.hybrid,
+    enable_prefix_caching=True,
+    max_num_batched_tokens=1024,
+)
+def fallback_bucket_stops_a_hybrid_model(engine, folder):
+    engine.score((prompt_of(1025), 1), max_tokens=1)
+
+
 def _two_prompts(engine, folder):
     done = engine.score((SHORT, 1), (prompt_of(45, 2), 1), max_tokens=1)
     assert len(done.schedule[0]) == 2

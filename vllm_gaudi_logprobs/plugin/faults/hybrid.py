@@ -133,6 +133,7 @@ DECODE_PADDING = Fault(
         RUNNER: "_PAD_BLOCK_ID _PAD_SLOT_ID attn_block_size kv_caches num_mamba_like_layers",
     },
     upstream=f"{PULLS}1962",
+    guards_reuse=lambda config: config.is_hybrid,
     at_risk=lambda model: model.config.is_hybrid,
     in_model=lambda model: model.runner.num_mamba_like_layers > 0,
 )
@@ -149,3 +150,20 @@ def pad_in_the_last_block(call: Call, runner: Runner) -> None:
         runner._PAD_SLOT_ID = runner._PAD_BLOCK_ID * runner.attn_block_size
     elif runner.model_config.is_hybrid:  # its caches have another form
         DECODE_PADDING.give_up(runner)
+
+
+# A chunk near --max-model-len may fit no prepared bucket. The runner then makes a bucket of about
+# the chunk's own length, but the Mamba layers take only a whole number of Mamba chunks.
+FALLBACK_BUCKET = Fault(
+    "fallback_bucket_stops_a_hybrid_model",
+    "on a hybrid model, a prompt that nearly reaches --max-model-len may stop the engine",
+    {RUNNER: "mamba_chunk_size"},
+)
+
+
+@FALLBACK_BUCKET.around(RUNNER, "_bucketize_merged_prompt")
+@FALLBACK_BUCKET.around(RUNNER, "_bucketize_2d_prompt")
+def pad_to_a_mamba_chunk(call: Call, runner: Runner) -> Any:
+    """Pads a hybrid model's prefill to a whole number of Mamba chunks."""
+    prompts, tokens, blocks = call()
+    return prompts, tokens + -tokens % (runner.mamba_chunk_size or 1), blocks

@@ -47,6 +47,7 @@ class HPUModelRunner:
         self.input_ids_cpu, self.input_ids_hpu = torch.zeros(1), torch.zeros(1)
         self.sliding_window, self.model_has_chunked_attention = None, False
         self.interleaved_sliding_window, self._compact_gdn_group_ids = False, set()
+        self.mamba_chunk_size = 0
         self.kv_caches, self.num_mamba_like_layers, self.num_gdn = [], 0, 0
         self.use_prefix_caching = vllm_config.cache_config.enable_prefix_caching
         self.is_driver_worker, self.supports_mm_inputs = True, False
@@ -130,6 +131,13 @@ class HPUModelRunner:
 
     def _prepare_sampling(self, batch_changed, request_ids):
         return self.input_batch.make_selective_sampling_metadata([(r, []) for r in request_ids])
+
+    def _bucketize_2d_prompt(self): ...
+
+    def _bucketize_merged_prompt(self): ...
+
+    def _get_prompt_bucketing_fn(self):
+        return self._bucketize_2d_prompt, self._bucketize_merged_prompt
 
     def _can_merge_prefill_contents(self, lhs, rhs):
         return len(lhs.req_ids) < 3
