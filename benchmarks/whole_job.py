@@ -21,6 +21,7 @@ from tests.runner.environment import ON_A_CARD
 
 PARTS = {
     "lm-eval": "benchmarks.job.evaluation",
+    "hybrid": "benchmarks.job.hybrid",
     "arrays": "benchmarks.job.arrays",
     "memory": "benchmarks.job.memory",
 }
@@ -46,7 +47,7 @@ def parse() -> argparse.Namespace:
         default=[],
         help='more for `vllm serve`, as in --server-flags="--tensor-parallel-size 2"',
     )
-    option = parser.add_argument_group("lm-eval").add_argument
+    option = parser.add_argument_group("lm-eval and hybrid").add_argument
     option("--concurrency", type=positive, nargs="+", default=[1, 16], help="requests in flight")
     sizes = {
         "--questions": (8, "questions in each multiple-choice task"),
@@ -82,7 +83,12 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     names = [options.only] if options.only else list(PARTS)
     parts = {name: importlib.import_module(PARTS[name]) for name in names}
-    packages = ["torch", "vllm", "vllm-gaudi", *(["lm-eval"] if "lm-eval" in parts else [])]
+    packages = [
+        "torch",
+        "vllm",
+        "vllm-gaudi",
+        *(["lm-eval"] if parts.keys() & {"lm-eval", "hybrid"} else []),
+    ]
     conditions = {
         **{name: value for name, value in vars(options).items() if name not in ("only", "json")},
         "server_flags": shlex.join([*servers.FLAGS, *options.server_flags]),

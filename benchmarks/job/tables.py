@@ -35,6 +35,7 @@ _MEANINGS = {
         for prefix, exam in _EXAMS.items()
         for key, meaning in _OF_AN_EXAM.items()
     },
+    "hybrid_token_saving": "Six-shot on a hybrid model, tokens computed: stock / plugin",
     "unshared_time_ratio": "Perplexity, wall time: with reuse / without",
     "choices_changed": "Choices that differ from stock's, beyond near-ties",
     "array_cpu_saving": "API server's CPU time: `/v1/completions` / arrays",
@@ -57,8 +58,8 @@ _MEANINGS = {
 
 def show(report: dict[str, Any]) -> str:
     lines = [", ".join(f"{name} {value}" for name, value in report["conditions"].items())]
-    if "lm-eval" in report:
-        lines += _jobs(report["lm-eval"], report["conditions"]["concurrency"])
+    if tasks := report.get("lm-eval", {}) | report.get("hybrid", {}):
+        lines += _jobs(tasks, report["conditions"]["concurrency"])
     lines += _arrays(report.get("arrays", {})) + _memory(report.get("memory", {}))
     return "\n".join(lines + headline(report["ranges"], _MEANINGS))
 

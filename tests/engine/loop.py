@@ -77,6 +77,8 @@ class Loop:
         model=(),
         lookahead=0,
         adapters_kept=None,
+        cache_dtype="auto",
+        executor="uni",
         **options,
     ):
         from vllm_gaudi.v1.worker import hpu_worker
@@ -86,6 +88,9 @@ class Loop:
         config.cache_config = copy.copy(config.cache_config)
         config.cache_config.num_gpu_blocks = blocks
         config.cache_config.enable_prefix_caching = caching
+        config.cache_config.cache_dtype = cache_dtype
+        config.parallel_config = copy.copy(config.parallel_config)
+        config.parallel_config.distributed_executor_backend = executor
         config.model_config = copy.copy(config.model_config)
         vars(config.model_config).update(model)
         config.scheduler_config = copy.copy(config.scheduler_config)

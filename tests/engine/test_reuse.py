@@ -3,9 +3,11 @@
 import functools
 import gc
 import tracemalloc
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from vllm.config import ModelConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.core import EngineCore
 
@@ -13,7 +15,9 @@ from tests.engine.loop import HAS_LOOKAHEAD, WINDOW, Loop, failing
 from tests.support.arrays import ask_for, rows_of_output
 from tests.support.checks import FP32, assert_positions, assert_rows
 from tests.support.models import prompt_of
+from vllm_gaudi_logprobs.plugin import install
 from vllm_gaudi_logprobs.plugin.http.feature import STATUS_METHOD
+from vllm_gaudi_logprobs.plugin.reuse import sharing
 from vllm_gaudi_logprobs.scoring.params import ScoringParams
 
 PREFIX = prompt_of(64)
@@ -117,7 +121,7 @@ def test_any_other_scored_request_neither_reads_nor_supplies(new_loop, reused, o
 def test_an_unscored_request_cannot_reach_trusted_blocks(new_loop, reused):
     loop = new_loop()
     reused(loop, FIRST, 1, seed=1, temperature=0)  # as lm-eval sends it
-    salts = (None, loop.scheduler.score_keeper.reuse.salts._salts[0])
+    salts = (None, loop.scheduler.score_keeper.reuse.salts._salts[0].hex())
     assert [reused(loop, FIRST, None, salt=salt) for salt in salts] == [0, 0]
     assert [reused(loop, FIRST, ask) for ask in (None, 1)] == [64, 64]
 
@@ -142,15 +146,14 @@ def test_nobody_waits_for_what_it_cannot_soon_use(new_loop, why):
     assert loop.computed == 2 * chunk
 
 
-def test_a_blocked_request_is_hashed_again_only_once(new_loop, reused):
+def test_a_blocked_request_is_salted_only_once(new_loop, reused):
     loop = new_loop(blocks=8, budget=400)
     loop.add("long", prompt_of(60), None, max_tokens=20)
-    loop.add("a", FIRST, 1)
-    request = loop.scheduler.requests["a"]
-    with mock.patch.object(request, "_block_hasher", wraps=request._block_hasher) as hasher:
+    with mock.patch.object(sharing, "salted", wraps=sharing.salted) as salted:
+        loop.add("a", FIRST, 1)
         for _ in range(10):
             loop.step()
-    assert "a" not in loop.done and hasher.call_count == 1
+    assert "a" not in loop.done and salted.call_count == 1
     reused(loop, FIRST, 1, "a")
 
 
@@ -324,6 +327,7 @@ def test_the_counted_size_covers_the_real_one(register, llama, reused):
         ({"caching": False}, "prefix_caching", "--enable-prefix-caching turns it on"),
         ({"cache_mb": "0"}, "cache_mb", "_CACHE_MB is 0"),
         ({"model": {"attention_chunk_size": 32}}, "model", "attends in chunks"),
+        ({"cache_dtype": "fp8_inc"}, "kv_cache", "ACCEPT_FAULTS=fp8_cache turns it on"),
     ],
 )
 def test_start_up_says_whether_reuse_is_on(new_loop, reused, logged, options, reason, said):
@@ -332,6 +336,55 @@ def test_start_up_says_whether_reuse_is_on(new_loop, reused, logged, options, re
     assert said in line and loop.scheduler.score_keeper.reuse_state.label == reason
     cached = [reused(loop, FIRST, ask) for ask in (1, 1, ScoringParams(1, 40))]
     assert cached == ([0, 64, 64] if reason == "on" else [0, 0, 0])
+
+
+def test_an_operator_may_accept_reuse_with_an_fp8_cache(register, llama, reused):
+    register(ACCEPT_FAULTS="fp8_cache")
+    loop = Loop(llama, cache_dtype="fp8_inc")
+    assert [reused(loop, FIRST, 1) for _ in range(2)] == [0, 64]
+
+
+def test_nothing_is_shared_if_new_weights_could_go_unnoticed(register, llama, reused, logged):
+    register()
+    from vllm_gaudi.v1.worker.hpu_model_runner import HPUModelRunner
+
+    model = SimpleNamespace(compute_logits=llama.model.lm_head, modules=llama.model.modules)
+    with mock.patch.object(HPUModelRunner, "get_model", lambda runner: model):
+        loop = Loop(llama)
+    assert [reused(loop, FIRST, 1) for _ in range(2)] == [0, 0]
+    assert loop.scheduler.score_keeper.reuse_state.label == "weights"
+    assert sum("reuse is off, since the model has no load_w" in it for it in logged.messages) == 1
+
+
+def test_a_model_that_calls_itself_hybrid_is_not_cleared_by_its_kv_groups(register, llama):
+    register()
+    with mock.patch.object(ModelConfig, "is_hybrid", True):
+        assert Loop(llama).scheduler.score_keeper.reuse_state.label == "model"
+
+
+def test_an_exception_turns_reuse_off_and_starts_the_engine(register, llama, reused):
+    register(WORKAROUNDS_OFF="window_too_wide_across_chunks", ACCEPT_FAULTS="all")
+    fault = install.FAULTS["window_too_wide_across_chunks"]
+    with mock.patch.object(fault, "guards_reuse", side_effect=AttributeError):
+        loop = Loop(llama)
+    assert [reused(loop, FIRST, 1) for _ in range(2)] == [0, 0]
+
+
+def test_a_lookup_that_passes_our_hook_by_reaches_no_untrusted_block(new_loop, reused):
+    loop = new_loop()
+    del loop.scheduler.kv_cache_manager.get_computed_blocks
+    reused(loop, FIRST, None)
+    assert reused(loop, FIRST, ScoringParams(1, 70)) == 0
+
+
+def test_inside_a_trainer_only_the_prompts_of_one_batch_share(register, llama, reused):
+    """The trainer may write the weights' tensors between two batches, and tell nobody."""
+    register()
+    loop = Loop(llama, executor="external_launcher")
+    for _ in range(2):
+        for name in "ab":
+            loop.add(name, FIRST, 1)
+        assert [reused(loop, FIRST, 1, name) for name in "ab"] == [0, 64]
 
 
 @pytest.mark.parametrize("off", ["", "window_too_wide_across_chunks"])

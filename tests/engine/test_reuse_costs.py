@@ -1,4 +1,4 @@
-"""Reuse takes no memory that it cannot serve, and no request's turn. A block has 16 tokens."""
+"""Reuse takes no memory that it cannot serve, and delays no request. A block has 16 tokens."""
 
 from unittest import mock
 
@@ -8,7 +8,6 @@ from vllm.lora.request import LoRARequest
 from tests.engine.loop import BLOCK, Loop
 from tests.runner.environment import VLLM
 from tests.support.models import prompt_of
-from vllm_gaudi_logprobs.plugin.reuse import sharing as reuse
 
 PREFIX = prompt_of(BLOCK + 1)
 ADAPTERS = [LoRARequest(str(number), number, f"/{number}") for number in (1, 2, 3)]
@@ -60,7 +59,7 @@ LATER = {  # the engine's options, and the length of each later prompt
 
 
 @pytest.mark.parametrize("scarce", LATER)
-def test_a_request_that_waits_for_its_prefix_keeps_its_turn(new_loop, scarce):
+def test_a_request_that_waits_for_its_prefix_keeps_its_place(new_loop, scarce):
     options, lengths = LATER[scarce]
     loop = new_loop(**options)
     loop.add("writer", PREFIX + prompt_of(5), 1)
@@ -74,13 +73,21 @@ def test_a_request_that_waits_for_its_prefix_keeps_its_turn(new_loop, scarce):
     assert len(loop.run()) == 3 + len(lengths)
 
 
-def test_a_step_looks_at_no_more_waiting_requests_than_there_are_seats(new_loop):
-    loop = new_loop(budget=400)
+def counting_looks(loop):
+    """Each look for a writer starts with the current salt."""
+    reuse = loop.scheduler.score_keeper.reuse
+    return mock.patch.object(reuse, "_takes_the_salt", wraps=reuse._takes_the_salt)
+
+
+@pytest.mark.parametrize(("seats", "held"), [(8, 7), (200, 20)], ids=["seats", "tokens"])
+def test_a_step_passes_over_no_more_requests_than_the_next_can_admit(new_loop, seats, held):
+    loop = new_loop(budget=80, max_num_seqs=seats)
     for number in range(100):
-        loop.add(str(number), PREFIX + prompt_of(3, number), 1)
-    with mock.patch.object(reuse, "rehash", wraps=reuse.rehash) as rehash:
+        loop.add(str(number), PREFIX + prompt_of(3, number), 1)  # 4 tokens beyond the shared block
+    with counting_looks(loop) as looks:
         loop.step()
-    assert rehash.call_count == 8 + 1  # the last finds no seat
+    # The writer has one lookup. The last request finds no room, and then has its lookup too.
+    assert looks.call_count == 1 + held + 2
     assert [output.num_cached_tokens for output in loop.run().values()] == [0] + [BLOCK] * 99
 
 
@@ -95,7 +102,9 @@ def test_a_request_that_waits_keeps_its_adapters_slot(new_loop):
 
 
 @pytest.mark.parametrize("has_writer", [False, True])
-def test_requests_whose_adapter_has_no_slot_are_not_hashed_in_every_step(new_loop, has_writer):
+def test_requests_whose_adapter_has_no_slot_are_not_all_looked_at_in_every_step(
+    new_loop, has_writer
+):
     loop = new_loop(budget=400, adapters_kept=3 if has_writer else 2)
     if has_writer:
         if loop._depth == 2 and VLLM >= (0, 33):
@@ -106,7 +115,7 @@ def test_requests_whose_adapter_has_no_slot_are_not_hashed_in_every_step(new_loo
         loop.add(f"first {number}", prompt_of(9), None, max_tokens=9, lora=ADAPTERS[number])
     for number in range(40):
         loop.add(str(number), prompt_of(20, number), 1, lora=ADAPTERS[0])
-    with mock.patch.object(reuse, "rehash", wraps=reuse.rehash) as rehash:
+    with counting_looks(loop) as looks:
         for _ in range(5):
             loop.step()
-    assert rehash.call_count <= (8 + 1) * has_writer and "0" not in loop.done
+    assert looks.call_count <= (8 + 1) * has_writer and "0" not in loop.done

@@ -115,9 +115,9 @@ def play(llama, seed):
 
 def test_each_request_gets_one_right_result_with_its_first_token(register, llama, monkeypatch):
     # Both are put back afterwards.
-    monkeypatch.setattr(score_cache, "_LARGEST_SHARE", score_cache._LARGEST_SHARE)
+    monkeypatch.setattr(score_cache, "_PARTS", score_cache._PARTS)
     monkeypatch.setattr(llama.model.lm_head.weight, "data", llama.model.lm_head.weight.data.clone())
-    register(ROWS="128")
+    register(ROWS="128", ACCEPT_FAULTS="all")  # the double has no layer to clear a window by
     seen = collections.Counter()
     for seed in range(int(os.environ.get("SCHEDULES", "80"))):
         print("schedule", seed)

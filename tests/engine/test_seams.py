@@ -59,6 +59,7 @@ KNOWN |= {"score_keeper", "scoring_pipeline", "_rehearse", "model_status"}
 KNOWN |= {"engine_client", "openai_serving_completion", "openai_serving_models"}
 KNOWN |= {"compute_logits", "_gather_logits"}
 KNOWN |= {"_is_blocked_waiting_status"}  # declared, and used, only where vLLM is older than 0.33
+KNOWN |= {"bind", "digest"}  # of a signature, and of a hash
 
 
 def declared_by(features):

@@ -8,7 +8,7 @@ import torch
 
 from tests.runner import probes
 from tests.runner.environment import ARRAYS, ON_A_CARD, STOCK, UNFUSED, VLLM
-from tests.runner.events import add, limit_chunks
+from tests.runner.events import add, limit_chunks, scheduler_of
 from tests.runner.harness import Engine
 from tests.runner.tiny import Tiny
 from tests.support.arrays import ask_for, rows_of_output
@@ -104,10 +104,21 @@ CHECKPOINTS = {
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_format(name, tmp_path):
     model_type, saved_as, limits, options = CHECKPOINTS[name]
-    if name == "INT4, experts":
-        pytest.xfail("the stand-in's experts take only permuted weights")
     with Engine(build(model_type, saved_as, tmp_path), **options) as engine:
         assert_right(engine, limits)
+
+
+def test_an_fp8_cache_turns_reuse_off_since_a_hit_moves_the_scores(tmp_path):
+    model, prompt = build("qwen2", "bf16", tmp_path), prompt_of(200)
+
+    def moved_by_a_hit(env, **options):
+        with Engine(model, env, **options) as engine:
+            request = add("a", prompt, ask_for(200), max_tokens=1)
+            fresh, again = (rows_of_output(engine.play(request)["a"]).scores for _ in range(2))
+            return abs(fresh - again).max()
+
+    assert moved_by_a_hit({}, **FP8_CACHE) == 0
+    assert moved_by_a_hit({settings.ACCEPT_FAULTS: "fp8_cache"}, **FP8_CACHE) > 0.02
 
 
 def test_gptqs_second_format_is_refused(tmp_path):
@@ -190,6 +201,21 @@ def test_inc_with_dynamic_scales(saved_as, tmp_path):
     model = build("qwen2", saved_as, tmp_path)
     with under_inc(model, tmp_path / "inc", DYNAMIC | BF16_CACHE) as engine:
         assert_right(engine, FP8)
+        assert score(engine)[1].num_cached_tokens == 640
+        assert_right(engine, FP8)
+
+
+def _reuse_state(llm):
+    executor = llm.llm_engine.engine_core.engine_core.model_executor
+    return scheduler_of(llm).score_keeper.status(executor)["reuse"]
+
+
+@needs_inc
+def test_inc_turns_reuse_off_where_it_rounds_a_cache_of_bf16_tensors(tmp_path):
+    """A CPU cannot write FP8 into such a cache, so this runs no prompt."""
+    config = {"mode": "QUANTIZE", "scale_method": "unit_scale"}
+    with under_inc(build("qwen2", "bf16", tmp_path), tmp_path / "inc", config) as engine:
+        assert engine.run(_reuse_state) == "kv_cache"
 
 
 @needs_inc

@@ -9,7 +9,7 @@ from importlib import metadata
 import pytest
 from packaging.version import Version
 
-from tests.runner.environment import ROOT
+from tests.runner.environment import ROOT, VLLM
 from tests.support.models import Checkpoint
 
 
@@ -51,6 +51,13 @@ def test_only_the_shared_context_is_saved_and_no_run_inherits_a_cache(benchmark)
         assert counts("zero-shot multiple choice", concurrency, "forwards") == [[8]] * 4
         assert counts("perplexity", concurrency) == [[768], [768, 768], [768, 768], [768], [768]]
     assert report["headline"]["choices_changed"] == 0
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("lm_eval"), reason="needs lm-eval[api]")
+@pytest.mark.skipif(VLLM < (0, 26), reason="no hybrid model reuses on v0.24.0")
+def test_a_hybrid_model_saves_on_the_exam_too(benchmark):
+    report = benchmark("--only hybrid --questions 2 --concurrency 1 --long-repeats 1")
+    assert report["headline"]["hybrid_token_saving"] > 1.5
 
 
 def test_both_routes_do_the_same_work(benchmark):

@@ -71,7 +71,7 @@ def draw_cache_size(choose, block):
 
 def resize_cache(scheduler, size):
     """Any one prompt may fill it, so that one prompt's entries evict another's."""
-    cache._LARGEST_SHARE = 1
+    cache._PARTS = 1
     scores = scheduler.score_keeper.reuse.cache
     scores.max_bytes = size
     return scores

@@ -20,7 +20,7 @@ from ..patching import compat
 from ..patching.hooks import Call
 from ..patching.seams import Request, Scheduler, Step
 from ..reuse import eligibility
-from ..reuse.salts import new_salt, rehash
+from ..reuse.salts import new_salt, salted
 from ..reuse.sharing import Reuse
 from ..wire.extra_args import is_prefilled_elsewhere, scoring_params_of
 from ..wire.reuse_state import ReuseState
@@ -52,6 +52,7 @@ class ScoreKeeper:
 
     def status(self, executor: Any) -> EngineStatus:
         self.workers.ask_once(executor)
+        self._end_reuse_at_an_obstacle()
         model = self.workers.status
         return EngineStatus(
             scorer=model["scorer"] if model else None,
@@ -64,6 +65,7 @@ class ScoreKeeper:
 
     def add_request(self, call: Call, request: Request) -> Any:
         """Starts a scored request's accumulator, or ends the request if it cannot be scored."""
+        self._end_reuse_at_an_obstacle()
         if scoring := self.scoring_params_of(request):
             prompt, limit = request.prompt_token_ids or [], settings.load().max_host_mb
             self.pending[request] = Accumulator(prompt, scoring, limit)
@@ -71,7 +73,7 @@ class ScoreKeeper:
             may_be_hybrid = self.reuse_state in (ReuseState.MODEL, ReuseState.DRIFT)
             if may_be_hybrid and self._scheduler.connector is not None:
                 # Behind a connector, vLLM gives a hybrid model its hit whatever the request allows.
-                rehash(request, new_salt())
+                request.block_hashes[:] = salted(request.block_hashes, new_salt())
         if self.reuse:
             self.reuse.on_add(request, self.pending.get(request))
         result = call()
@@ -116,6 +118,12 @@ class ScoreKeeper:
             delivery.send(batches, *self._refused.pop(0))
         return batches
 
+    def _end_reuse_at_an_obstacle(self) -> None:
+        """The workers report before the first scored request, so nothing has been shared yet."""
+        if self.reuse and (label := self.workers.reuse_obstacle):
+            self.reuse, self.reuse_state = None, ReuseState[label.upper()]
+            eligibility.announce(self.reuse_state)
+
     def _why_unscorable(self, request: Request) -> Failure | str | None:
         """A worker that has sent no status would score with stock's path, or unsearched."""
         return self.workers.refusal_of(request) if self.workers.status else Failure.NO_RESULT
@@ -129,8 +137,11 @@ class ScoreKeeper:
             chunk_result = ChunkResult(failure=Failure.NO_RESULT)
         accumulator.write(chunk.positions, chunk_result)
         has_blocks = request.status == RequestStatus.RUNNING
-        is_last = chunk.start + chunk.length >= len(accumulator.prompt)
-        if not (is_last and has_blocks and request.num_preemptions == preemptions):
+        if not (has_blocks and request.num_preemptions == preemptions):
+            return
+        if chunk.start + chunk.length < len(accumulator.prompt):
+            if self.reuse:
+                self.reuse.on_chunk(request, chunk, chunk_result)
             return
         result, manager = accumulator.read(), self._scheduler.kv_cache_manager
         if isinstance(result, Failure):  # one of its blocks may be the cause

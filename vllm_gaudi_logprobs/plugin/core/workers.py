@@ -15,6 +15,7 @@ class Workers:
         # The last rank's, which has the model's head. It is None until every worker has sent one.
         self.status: ModelStatus | None = None
         self.accepted_faults: dict[str, str] = {}  # each one's effect, by its name
+        self.reuse_obstacle: str | None = None  # that any worker has found
         self._refusing_faults: dict[Fault, Any] = {}  # what the search for each one found
         self._is_asked = False
 
@@ -29,6 +30,7 @@ class Workers:
         self._is_asked, self.status = True, statuses[-1] if all(statuses) else None
         faults = plan.faults_among(plan.applied)
         for status in filter(None, statuses):
+            self.reuse_obstacle = self.reuse_obstacle or status["reuse_obstacle"]
             for name, found in status["unmended_faults"].items():
                 if settings.lists(settings.load().accept_faults, name):
                     self.accepted_faults[name] = faults[name].without

@@ -6,6 +6,7 @@ from typing import Any
 from ..patching.fault import Fault, LoadedModel
 from ..patching.hooks import Call, wrap_each
 from ..patching.seams import MODEL_CONFIG
+from ..wire.reuse_state import FP8_CACHE
 
 
 def _format(model: LoadedModel) -> dict[str, Any]:
@@ -80,4 +81,14 @@ DYNAMIC_CACHE = Fault(
     at_risk=lambda model: (
         _runs_inc() and "VLLM_DYNAMIC_KV_QUANT" in os.environ and model.setting("use_contiguous_pa")
     ),
+)
+
+
+# A chunk attends to its own keys and values as they were computed, but to earlier ones as the KV
+# cache has rounded them, and a hit changes where the chunks begin. This fault refuses no request.
+# Instead `reuse/eligibility` turns reuse off, unless the operator accepts the fault.
+ROUNDED_HIT = Fault(
+    FP8_CACHE,
+    "with an FP8 KV cache, reuse moves a prompt's scores by twice bf16's noise",
+    remedy="Leave reuse off, or use a KV cache in bf16.",
 )

@@ -9,17 +9,17 @@ from typing import NamedTuple
 from ...scoring.params import ScoringParams
 from ...scoring.rows import Rows
 
-# The hash of the prompt up to a block's end, the next token, which the last row scores, and the
-# temperature. The hash covers the adapter and `cache_salt`.
+# The hash of the prompt up to a block's end; the next token, which the block's last row scores; and
+# the temperature. The hash covers the adapter and `cache_salt`.
 Key = tuple[bytes, int, float]
 
 # What Python and the allocator take for an entry beside its numbers; tracemalloc sees about 1,100.
 _OVERHEAD_BYTES = 2048
-_LARGEST_SHARE = 8  # one prompt fills at most an eighth of the cache, so a huge k flushes little
+_PARTS = 8  # one prompt fills at most one part of the cache, so that a huge k evicts little
 
 
 def serves(kept: ScoringParams, scoring: ScoringParams) -> bool:
-    """Whether rows that were scored for one ask hold all that another wants."""
+    """Whether rows that were scored with `kept` hold every column that `scoring` asks for."""
     has_columns = scoring.k <= kept.k and scoring.entropy <= kept.entropy and not scoring.m
     return has_columns and scoring.temperature == kept.temperature
 
@@ -44,7 +44,7 @@ class ScoreCache:
         kept = replace(scoring, start=0, chosen=None)
         nbytes = block * kept.row_bytes + _OVERHEAD_BYTES
         first = -(-scoring.start // block)  # the first block that has all of its rows
-        room = self.max_bytes // _LARGEST_SHARE // nbytes
+        room = self.max_bytes // _PARTS // nbytes
         self._touch(keys)
         with suppress(MemoryError):  # the request has its scores all the same
             for index, key in enumerate(keys[first : first + room], first):
@@ -71,7 +71,7 @@ class ScoreCache:
             self.nbytes -= self._entries.popitem(last=False)[1].nbytes
 
     def _touch(self, keys: Sequence[Key]) -> None:
-        """Touch the first block last, so that it is evicted last: later ones are useless alone."""
+        """The first block is evicted last, since a hit cannot reach later blocks without it."""
         for key in reversed(keys):
             if key in self._entries:
                 self._entries.move_to_end(key)

@@ -2,46 +2,46 @@
 
 import secrets
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from hashlib import blake2b
 
 from ..patching.seams import Request, Scheduler
 from . import weights
 
 
-def new_salt() -> str:
-    return secrets.token_hex(16)
+def new_salt() -> bytes:
+    return secrets.token_bytes(16)
 
 
-def rehash(request: Request, salt: str) -> None:
-    """The client's salt is put back, so connectors see it and nobody sees ours."""
-    client_salt, lora = request.cache_salt, request.lora_request
-    # vLLM's own hash knows an adapter by its name alone.
-    request.cache_salt = repr((salt, client_salt, lora and (lora.lora_int_id, lora.lora_path)))
-    request.block_hashes.clear()
-    request.update_block_hashes()
-    request.cache_salt = client_salt
+def salted(block_hashes: Sequence[bytes], salt: bytes) -> list[bytes]:
+    """Hashes of the same length as vLLM's, which no request can reach without the salt."""
+    return [blake2b(salt + each, digest_size=len(each)).digest() for each in block_hashes]
 
 
 class Salts:
     """The base model has one salt, and each adapter has another.
 
-    A worker keeps only so many adapters, and reads an evicted one from disk again. Once the engine
-    has met more than that, an adapter is known to be kept only while steps use no other.
+    A worker keeps `max_cpu_loras` adapters. It reads an evicted one from disk again, where the
+    files may have changed. So once the engine has seen more adapters than that, an adapter keeps
+    its salt only while the steps use no other adapter.
     """
 
     def __init__(self, scheduler: Scheduler, on_renewal: Callable[[], None]) -> None:
         self._on_renewal, self._loads = on_renewal, weights.loads
-        self._salts: dict[int, str] = {}  # by the adapter's id, or 0
-        self._reloading = weakref.WeakSet[Request]()
+        self._salts: dict[int, bytes] = {}  # by the adapter's id, or 0
+        self._reloading = weakref.WeakSet[Request]()  # those that load their adapter in place
         config = scheduler.vllm_config.lora_config
         self._most_kept: float = config.max_cpu_loras if config else float("inf")
-        self._met: set[int] = set()
+        self._seen: set[int] = set()  # the ids of adapters
+        self._scheduler = scheduler
+        executor = scheduler.vllm_config.parallel_config.distributed_executor_backend
+        self._is_inside_a_trainer = executor == "external_launcher"
 
     @property
     def may_evict(self) -> bool:
-        return len(self._met) > self._most_kept
+        return len(self._seen) > self._most_kept
 
-    def of(self, request: Request) -> str | None:
+    def of(self, request: Request) -> bytes | None:
         """None while nothing may be shared."""
         if self._loads != weights.loads:
             self.renew()
@@ -57,15 +57,18 @@ class Salts:
         self._on_renewal()
 
     def on_add(self, request: Request) -> None:
+        # Between two batches, a trainer in this process may write the weights' tensors directly.
+        if self._is_inside_a_trainer and not self._scheduler.requests:
+            self.renew()
         if request.lora_request:
-            self.meet(adapter_of(request))
+            self.on_adapter(adapter_of(request))
             if request.lora_request.load_inplace:
                 self._reloading.add(request)  # any of its steps may read the adapter's files again
                 self.renew()
 
-    def meet(self, adapter: int) -> None:
+    def on_adapter(self, adapter: int) -> None:
         if not self.may_evict:
-            self._met.add(adapter)
+            self._seen.add(adapter)
             if self.may_evict:
                 self._keep_only(0)
 

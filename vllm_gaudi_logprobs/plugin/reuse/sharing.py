@@ -2,7 +2,8 @@
 
 A request is trusted if it is scored and never decodes, so that only a prefill touches its blocks.
 Trusted requests hash their blocks with a salt of their own. A block enters the prefix cache only
-once its request has got sound scores.
+once its request has got sound scores. A "writer" is a trusted request whose last chunk is
+scheduled. A request that shares a writer's prefix waits for it.
 """
 
 import weakref
@@ -15,13 +16,14 @@ from vllm.v1.request import RequestStatus
 from ... import settings
 from ...scoring.accumulator import Accumulator, ChunkResult
 from ...scoring.failure import Failure
+from ...scoring.layout import Chunk
 from ...scoring.rows import Rows
 from ..patching import compat
 from ..patching.hooks import Call
 from ..patching.seams import Request, Scheduler, Step
 from ..wire.extra_args import is_prefilled_elsewhere
 from .cache import Key, ScoreCache, serves
-from .salts import Salts, adapter_of, rehash
+from .salts import Salts, adapter_of, new_salt, salted
 from .waiting import HeldSeats
 
 
@@ -35,19 +37,22 @@ def _is_trusted(request: Request) -> bool:
 @dataclass
 class _Trusted:
     accumulator: Accumulator
-    salt: str | None = None  # with which its blocks are hashed; None while it shares nothing
+    unsalted_hashes: list[bytes]  # vLLM's own, of its blocks
+    salt: bytes = b""  # of its hashes; it shares only while this is the current salt
+    shared_tokens: int = 0  # the prefix whose rows the score cache has, or that needs no rows
+    is_cut_inside_a_block: bool = False
     is_ending: bool = False  # its last chunk is scheduled, so it ends within two steps
-    awaited: Callable[[], Request | None] = lambda: None  # a weak reference to whom it waits for
-    blocks_awaited: int = 0
-    waits_left: int = 2  # one for an exam's examples, and one for a question's own text
+    awaited: Callable[[], Request | None] = lambda: None  # a weak reference to a writer
+    blocks_awaited: int = 0  # that it shares with that writer
+    waits_left: int = 2  # an exam's prompt waits for the examples, and then for the question
 
 
 class Reuse:
     def __init__(self, scheduler: Scheduler) -> None:
         manager = scheduler.kv_cache_manager
         self.scheduler = scheduler
-        # Rows can be served only beside their KV block. Twice as many leaves room for the two
-        # caches to evict in different orders.
+        # A block's rows are of use only while the KV cache has the block. Room for twice as many
+        # blocks lets the two caches evict in different orders.
         most_blocks = 2 * manager.block_pool.num_gpu_blocks
         self.cache = ScoreCache(settings.load().cache_mb * 2**20, most_blocks)
         self.salts, self._held_seats = Salts(scheduler, self.cache.clear), HeldSeats(scheduler)
@@ -58,13 +63,21 @@ class Reuse:
         self._trusted = weakref.WeakKeyDictionary[Request, _Trusted]()
         self._writers = weakref.WeakValueDictionary[bytes, Request]()  # by the block's hash
         self._ending = weakref.WeakSet[Request]()  # the writers that have not ended yet
-        self._writing: set[int] = set()  # their adapters
+        self._writing: set[int] = set()  # the adapters of those writers
         self._cache_blocks = manager.coordinator.cache_blocks  # as it is before our patch
+        groups = manager.coordinator.single_type_managers
+        self._recurrent_groups = [it for it in groups if type(it).__name__ == "MambaManager"]
+        self.is_blocked: Call = lambda status: True  # vLLM's own test of a waiting request
+
+    @property
+    def has_writers(self) -> bool:
+        return bool(self._writing)
 
     def on_add(self, request: Request, accumulator: Accumulator | None) -> None:
         self.salts.on_add(request)
         if accumulator and _is_trusted(request):
-            self._trusted[request] = _Trusted(accumulator)
+            trusted = self._trusted[request] = _Trusted(accumulator, list(request.block_hashes))
+            self._takes_the_salt(request, trusted)  # so that no lookup ever has vLLM's own hashes
             compat.allow_cache_hit(request, True)
 
     def schedule(self, call: Call) -> Step:
@@ -83,6 +96,39 @@ class Reuse:
         """Keeps a scored prompt's blocks out of the prefix cache until its scores prove sound."""
         return None if request in self._trusted else call()
 
+    def on_chunk(self, request: Request, chunk: Chunk, result: ChunkResult) -> None:
+        """Caches a hybrid model's state at the end of a chunk that is not the prompt's last.
+
+        vLLM frees that state two chunks later. It is safe to cache now: a hit also needs the
+        attention layers' blocks, and those still wait for a sound result.
+        """
+        if not (self._recurrent_groups and self._shares(request)):
+            return
+        # A chunk that starts inside a block writes that block's state along with later tokens'
+        # states, and a NaN among those tokens would spoil it.
+        trusted = self._trusted[request]
+        trusted.is_cut_inside_a_block |= chunk.start % self._block > 0
+        if not (trusted.is_cut_inside_a_block or result.failure):
+            for group in self._recurrent_groups:
+                group.cache_blocks(request, chunk.start + chunk.length)
+
+    def cut_at_the_shared_prefix(
+        self,
+        call: Call,
+        request: Request,
+        num_new_tokens: int,
+        num_new_local_computed_tokens: int = 0,
+    ) -> Any:
+        """Ends a hybrid model's chunk where earlier prompts part from this one.
+
+        The model's state is saved only at the end of a chunk, and a hit must end at a saved state.
+        """
+        tokens, start = call(), request.num_computed_tokens + num_new_local_computed_tokens
+        trusted = self._trusted.get(request)
+        if trusted and start < trusted.shared_tokens:
+            return min(tokens, trusted.shared_tokens - start)
+        return tokens
+
     def on_result(self, request: Request, result: Rows | Failure) -> None:
         """The request's last chunk has been computed, and it still has its blocks."""
         if not self._shares(request):
@@ -98,7 +144,7 @@ class Reuse:
         """Finds how many of a scored prompt's blocks have their rows kept."""
         if trusted := self._trusted.get(request):
             scoring, count = trusted.accumulator.scoring, 0
-            if self._joins(request, trusted):
+            if self._takes_the_salt(request, trusted):
                 usable = self._usable_blocks(request)
                 count = min(scoring.start // self._block, usable)  # earlier blocks need no rows
                 while (
@@ -106,7 +152,7 @@ class Reuse:
                     and self.cache.get(self._key(request, count), scoring) is not None
                 ):
                     count += 1
-            self._longest_hit = count * self._block
+            self._longest_hit = trusted.shared_tokens = count * self._block
         try:
             return call()
         finally:
@@ -131,7 +177,7 @@ class Reuse:
         return blocks
 
     def _on_allocated(self, request: Request, hit: int, end: int) -> None:
-        """The request has hit so many tokens, and this step computes it up to `end`."""
+        """The request has hit `hit` tokens, and this step computes it up to position `end`."""
         if (trusted := self._trusted.get(request)) is None:
             return
         accumulator, size = trusted.accumulator, self._block
@@ -146,9 +192,9 @@ class Reuse:
                 self._writers[block_hash] = request
 
     def passes_over(self, request: Request) -> bool:
-        """Whether the request should wait for another that will soon leave blocks for it."""
+        """Whether the request should wait for a writer that has the same prefix."""
         trusted = adapter_of(request) in self._writing and self._trusted.get(request)
-        if not (trusted and self._held_seats.may_look() and self._joins(request, trusted)):
+        if not (trusted and self._held_seats.may_look() and self._takes_the_salt(request, trusted)):
             return False
         if not (self._is_ending(trusted.awaited()) or self._finds_writer(request, trusted)):
             return False
@@ -156,7 +202,7 @@ class Reuse:
 
     def _finds_writer(self, request: Request, trusted: _Trusted) -> bool:
         """A request waits again only for a longer prefix, so failing writers cannot hold it up."""
-        if not trusted.waits_left:  # or a chain of prefixes would run one link at a time
+        if not trusted.waits_left:  # prompts that each extend the last would run one at a time
             return False
         scoring = trusted.accumulator.scoring
         for index in reversed(range(trusted.blocks_awaited, self._usable_blocks(request))):
@@ -176,16 +222,20 @@ class Reuse:
 
     def _shares(self, request: Request) -> bool:
         trusted = self._trusted.get(request)
-        return bool(trusted and trusted.salt and trusted.salt == self.salts.of(request))
+        return bool(trusted and trusted.salt == self.salts.of(request))
 
-    def _joins(self, request: Request, trusted: _Trusted) -> bool:
-        """Gives a waiting request the current salt, if there is one."""
-        if (salt := self.salts.of(request)) and salt != trusted.salt:
-            rehash(request, salt)
-        trusted.salt = salt
-        return salt is not None
+    def _takes_the_salt(self, request: Request, trusted: _Trusted) -> bool:
+        """Hashes a waiting request's blocks with the current salt. False while there is none."""
+        current = self.salts.of(request)
+        if current != trusted.salt:
+            trusted.salt, lora = current or new_salt(), request.lora_request
+            # vLLM's hash has the adapter's name, and the salt stands for its id.
+            path = lora.lora_path.encode(errors="surrogatepass") if lora else b""
+            request.block_hashes[:] = salted(trusted.unsalted_hashes, trusted.salt + path)
+        return current is not None
 
     def _usable_blocks(self, request: Request) -> int:
+        """How many of the prompt's blocks a hit may cover."""
         # From 0.30, vLLM drops the data of an image that a hit covers, and the runner then stops.
         images = [each.mm_position.offset for each in request.mm_features]
         end: int = min([max(0, request.num_prompt_tokens - self._least_computed), *images])

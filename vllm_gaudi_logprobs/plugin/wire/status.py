@@ -12,6 +12,7 @@ class ModelStatus(TypedDict):
     unmended_faults: dict[str, Any]  # by name, each with what its search found
     attention_checks: dict[str, str]  # the result for each kind of layer
     quantization: list[str]  # the methods in use
+    reuse_obstacle: str | None  # a label of `ReuseState`, if this model's layers rule reuse out
 
 
 class EngineStatus(TypedDict):

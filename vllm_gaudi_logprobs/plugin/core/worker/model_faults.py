@@ -9,6 +9,7 @@ from ....log import logger
 from ...patching import plan
 from ...patching.fault import EVERY_REQUEST, Fault, LoadedModel, NoSuchLayer
 from ...patching.seams import Runner
+from ...reuse import eligibility
 from ...wire.status import ModelStatus
 
 
@@ -29,6 +30,7 @@ def search_and_mend(runner: Runner) -> ModelStatus:
         unmended_faults=unmended,
         attention_checks=model.attention_checks,
         quantization=_quantization(runner),
+        reuse_obstacle=eligibility.obstacle_in(model),
     )
 
 

@@ -59,7 +59,10 @@ class HPUModelRunner:
         self._graph_outputs = {}
 
     def get_model(self):
-        return SimpleNamespace(compute_logits=self._model.lm_head, modules=self._model.modules)
+        model = self._model
+        return SimpleNamespace(
+            compute_logits=model.lm_head, modules=model.modules, load_weights=model.load_state_dict
+        )
 
     def load_model(self):
         pass
