@@ -5,6 +5,7 @@ vllm-gaudi that the faults read are renamed. RENAMED=all adds vLLM's, and those 
 """
 
 import os
+import re
 from functools import partial
 
 import pytest
@@ -24,6 +25,8 @@ from vllm_gaudi_logprobs.plugin.reuse.feature import REUSE
 
 IS_ALL = os.environ.get("RENAMED") == "all"
 PROMPTS = {"long": prompt_of(700, vocab_size=900), "short": prompt_of(40, 1, vocab_size=900)}
+# Without these workarounds, any request on that model stops the engine, as it does on stock.
+STOPS_STOCK = re.compile("_stops?_(on_batches|gpt_oss|the_engine)")
 # The first case of each workaround, which has the model and the settings that need it.
 FIRST_CASES = {name.partition("__")[0]: case for name, case in reversed(CASES.items())}
 
@@ -91,7 +94,7 @@ def test_right_or_refused(fault, place, name, host_for):
                 prompt = PROMPTS[req_id]
                 reference = engine.checkpoint.reference(prompt)
                 assert_positions(output.prompt_logprobs, prompt, reference, 1, tolerance)
-        if "first request" not in (FAULTS[fault].without if fault else ""):  # as on stock
+        if not STOPS_STOCK.search(fault or ""):
             engine.assert_right(
                 engine.play(add("unscored", PROMPTS["short"], None))["unscored"], None
             )

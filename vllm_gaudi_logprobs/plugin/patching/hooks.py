@@ -23,16 +23,22 @@ def wrap(owner: object, name: str, hook: Call, *state: Any) -> None:
     original = getattr(owner, name)
     wanted = list(inspect.signature(hook).parameters.values())[1 + len(state) :]
     names = [each.name for each in wanted if each.kind is not each.KEYWORD_ONLY]
-    keywords = [each.name for each in wanted]
+    keywords, count = {each.name for each in wanted}, len(names)
+
+    # Some of these run for every request in every step, so the usual case does the least work.
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any], /, **changes: Any) -> Any:
+        if not changes:
+            return original(*args, **kwargs)
+        leading = [changes.pop(key, arg) for key, arg in zip(names, args, strict=False)]
+        return original(*leading, *args[count:], **{**kwargs, **changes})
 
     @functools.wraps(original)
     def hooked(*args: Any, **kwargs: Any) -> Any:
-        def call(**changes: Any) -> Any:
-            leading = [changes.pop(key, arg) for key, arg in zip(names, args, strict=False)]
-            return original(*leading, *args[len(names) :], **{**kwargs, **changes})
-
-        named = {key: kwargs[key] for key in keywords if key in kwargs}
-        return hook(call, *state, *args[: len(names)], **named)
+        bound = functools.partial(call, args, kwargs)
+        if keywords.isdisjoint(kwargs):
+            return hook(bound, *state, *args[:count])
+        named = {key: kwargs[key] for key in keywords & kwargs.keys()}
+        return hook(bound, *state, *args[:count], **named)
 
     setattr(owner, name, hooked)
 
