@@ -1,8 +1,11 @@
 """How Intel's PyTorch bridge wants device code to be run."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from .scoring.device import Execution
+
+MASK_BYTES = 2**31  # the fused attention kernel gives NaN for a mask of this size
 
 
 def hpu_execution(*, may_compile: bool) -> Execution:
@@ -22,10 +25,14 @@ def hpu_execution(*, may_compile: bool) -> Execution:
     return Execution(drain_the_op_threads, "hpu_backend" if may_compile else None)
 
 
-def fused_attention(*arguments: Any) -> Any:
-    from habana_frameworks.torch.hpex.kernels import FusedSDPA
+@contextmanager
+def own_graph() -> Iterator[None]:
+    """For writes to a cache, around which vllm-gaudi also ends the lazy graph."""
+    import habana_frameworks.torch as htorch
 
-    return FusedSDPA.apply(*arguments)
+    htorch.core.mark_step()
+    yield
+    htorch.core.mark_step()
 
 
 def is_lazy() -> bool:

@@ -34,6 +34,7 @@ EXEMPT = {"compat.py", "weights.py", "drift.py", "hooks.py", "install.py", "find
 FILES = [path for path in sorted((ROOT / "plugin").rglob("*.py")) if path.name not in EXEMPT]
 LIBRARIES = [*vars(builtins).values(), collections.OrderedDict, collections.deque, pathlib.Path]
 LIBRARIES += [asyncio.Future, contextvars.ContextVar, logging.Logger, struct.Struct, io.BytesIO]
+LIBRARIES += [torch.Generator]
 LIBRARIES += [torch.Tensor, torch.nn.Module, torch.dtype, np.ndarray, prometheus_client.Gauge]
 LIBRARIES += [pydantic.BaseModel, pydantic.ValidationError, fastapi.FastAPI, fastapi.Request]
 LIBRARIES += [pydantic.fields.FieldInfo, contextlib.ExitStack, pkgutil.ModuleInfo]

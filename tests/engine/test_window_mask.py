@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from vllm_gaudi_logprobs.plugin.faults.windows import TILE, in_masked_tiles, narrow
+from vllm_gaudi_logprobs.plugin.faults.attention_check import TILE
+from vllm_gaudi_logprobs.plugin.faults.kernel_calls import hooked, window_as_mask
+from vllm_gaudi_logprobs.plugin.faults.windows import narrow
 from vllm_gaudi_logprobs.plugin.patching.hooks import wrap
 
 WINDOW, CONTEXT, TOKENS = 8, 10, 6
@@ -36,11 +38,10 @@ def test_the_masks_of_a_long_first_chunk_do_not_grow_with_it():
     masks = []
 
     def forward(query, key, value, mask, *options):
-        assert options[-1] is None, "the kernel ignores window_size"
+        assert len(options) == 7, "an FP8 kernel takes no window_size, not even None"
         masks.append(mask.shape[-2:])
         return query
 
-    kernel, x = SimpleNamespace(forward=forward), torch.empty(1, 8, 131072, 64, device="meta")
-    wrap(kernel, "forward", in_masked_tiles)
-    output = kernel.forward(x, x, x, None, 0.0, True, 1.0, "fast", True, None, "right", (4096, 0))
+    kernel, x = hooked(forward, window_as_mask), torch.empty(1, 8, 131072, 64, device="meta")
+    output = kernel(x, x, x, None, 0.0, True, 1.0, "fast", True, None, "right", (4096, 0))
     assert output.shape == x.shape and max(masks) == (TILE, 4096 + TILE)

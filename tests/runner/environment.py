@@ -19,6 +19,8 @@ ON_A_CARD = HAS_RUNNER and _bridge is not None and "standin" not in str(_bridge.
 
 LAZY = {"PT_HPU_LAZY_MODE": "1"}
 UNFUSED = {"VLLM_PROMPT_USE_FUSEDSDPA": "0"}  # attention; cards default to the fused kernel
+# vllm-gaudi's own slicing of attention, with the smallest slices that it allows.
+SLICING = {"VLLM_BUCKETING_STRATEGY": "pad", "VLLM_HPU_FSDPA_SLICE_SEQ_LEN_THLD": "1024"}
 WARM_UP = {"VLLM_SKIP_WARMUP": "0"}
 STOCK = {"VLLM_HPU_PROMPT_LOGPROBS_SCORER": "stock"}
 RECIPE_BLOCK_SIZE = 16  # the manual's recipe for a server that only scores

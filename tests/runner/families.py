@@ -23,7 +23,7 @@ MODEL_FAULTS = {
     for name, it in FAULTS.items()
     if name == "large_blocks_lose_the_context"
     or not it.patches
-    or any(patch.kind == "mend" for patch in it.patches)
+    or any(patch.kind == "mend" and patch.hook.__name__ != "confirm" for patch in it.patches)
 }
 
 

@@ -2,15 +2,20 @@
 
 import contextlib
 import inspect
+import os
 import runpy
 import sys
+
+import torch
 
 from tests.runner.environment import ROOT, examples
 from tests.runner.events import play
 from tests.support.recorder import Recorder
 from tests.support.sabotage import Sabotage
 from vllm_gaudi_logprobs.plugin.core.feature import CORE
+from vllm_gaudi_logprobs.plugin.install import FAULTS
 from vllm_gaudi_logprobs.plugin.patching import drift, seams
+from vllm_gaudi_logprobs.plugin.patching.hooks import wrap
 
 _start_up = None
 
@@ -45,8 +50,16 @@ def play_recorded(llm, events):
 
 def play_recorded_in_the_workers(llm, events):
     """The first rank's ops and transfers, and its breaches."""
-    llm.collective_rpc(_start_recording)
+    start_recording(llm)
     play(llm, events)
+    return read_record(llm)
+
+
+def start_recording(llm):
+    llm.collective_rpc(_start_recording)
+
+
+def read_record(llm):
     return llm.collective_rpc(_read_record)[0]
 
 
@@ -60,7 +73,7 @@ def _read_record(worker):
 
 
 def _mark_host_tensors(runner):
-    """The recorder cannot tell that the runner keeps these three on the host."""
+    """The recorder cannot tell that the runner keeps these on the host."""
 
     def on_host(tensor):
         if tensor is not None:
@@ -69,8 +82,8 @@ def _mark_host_tensors(runner):
 
     on_host(runner.input_ids_cpu)
     on_host(runner.input_batch.allowed_token_ids_mask_cpu_tensor)
-    make_bias = type(runner)._make_attn_bias
-    type(runner)._make_attn_bias = lambda *args: on_host(make_bias(*args))
+    for name in ("_make_attn_bias", "prepare_mamba_state_idxs"):
+        wrap(type(runner), name, lambda call: on_host(call()))
 
 
 def play_counting_head_rows(llm, events):
@@ -214,7 +227,7 @@ def _set(target, **attributes):
 
 def follow_the_offline_recipe(llm, token_ids):
     names = {"llm": llm, "token_ids": token_ids}
-    exec(examples("arrays.md")[1], names)
+    exec(examples("arrays.md")[-1], names)
     return names["ids"], names["scores"]
 
 
@@ -251,3 +264,25 @@ def blank_new_buffers():
     LogprobsTensors.empty_cpu = lambda *shape: LogprobsTensors(
         *(t.zero_() for t in empty(*shape)[:3])
     )
+
+
+def accept(llm, fault):
+    """What ACCEPT_FAULTS does in the engine core. It saves starting another engine."""
+    llm.llm_engine.engine_core.engine_core.scheduler.score_keeper.workers._refusing_faults.pop(
+        FAULTS[fault]
+    )
+
+
+def compile_the_layers(llm):
+    """As the runner does by default. Its sampler and our scorer would take most of the time."""
+    from vllm_gaudi.utils import HPUCompileConfig
+
+    os.environ.pop("TORCHDYNAMO_DISABLE", None)
+    torch._dynamo.config.disable = False
+    runner = runner_of(llm)
+    runner.compile_config, runner.regional_compilation_layers_list = HPUCompileConfig(), []
+    runner._regional_compilation(runner.model)
+
+
+def count_graphs(llm):
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]

@@ -18,7 +18,7 @@ import transformers
 from PIL import Image
 
 from tests.runner import probes
-from tests.runner.environment import ARRAYS, LAZY, ON_A_CARD, VLLM, environment
+from tests.runner.environment import ARRAYS, LAZY, ON_A_CARD, SLICING, VLLM, environment
 from tests.runner.events import add, limit_steps
 from tests.runner.families import FAMILIES, TOWER, accepted, assert_refused, mended, refusing
 from tests.runner.harness import DEFAULTS, Engine
@@ -27,10 +27,9 @@ from tests.runner.served import metric
 from tests.runner.server import Server
 from tests.support.checks import BF16, assert_positions
 from tests.support.models import prompt_of
-from tests.support.recorder import Recorder
 from vllm_gaudi_logprobs import ScoringError, settings
 from vllm_gaudi_logprobs.cli import main
-from vllm_gaudi_logprobs.plugin.faults import fused_kernel, windows
+from vllm_gaudi_logprobs.plugin.faults import attention_check
 from vllm_gaudi_logprobs.plugin.install import FAULTS
 from vllm_gaudi_logprobs.plugin.patching.hooks import wrap
 
@@ -41,8 +40,8 @@ modelled = pytest.mark.skipif(ON_A_CARD, reason="it changes the stand-in")
 
 def _on_a_small_scale():
     """So that PROMPT has several tiles, and more keys than the fast softmax takes."""
-    windows.TILE = 192
-    fused_kernel.FAST_KEYS = 512
+    attention_check.TILE = 256
+    attention_check.FAST_KEYS = 512
     if not ON_A_CARD:
         from habana_frameworks.torch.kernels import FusedSDPA
 
@@ -78,13 +77,6 @@ def assert_right(engine, name, prompt=PROMPT):
     assert_positions(output.prompt_logprobs, prompt, reference, 1, tolerance)
 
 
-def _accept(llm, fault):
-    """What ACCEPT_FAULTS does in the engine core. It saves starting another engine."""
-    llm.llm_engine.engine_core.engine_core.scheduler.score_keeper.workers._refusing_faults.pop(
-        FAULTS[fault]
-    )
-
-
 @pytest.mark.parametrize("fault", SYMPTOMS)
 def test_without_its_mend_a_fault_refuses_what_would_go_wrong(fault, tmp_path):
     """A case that no longer shows its symptom means that upstream has mended the fault."""
@@ -96,24 +88,9 @@ def test_without_its_mend_a_fault_refuses_what_would_go_wrong(fault, tmp_path):
         refused = engine.play(add("a", PROMPT, 1))["a"]
         assert_refused(refused, fault)
         assert f"Take it out of {OFF}." in refused.outputs[0].stop_reason
-        engine.run(_accept, fault)
+        engine.run(probes.accept, fault)
         with pytest.raises(Exception, match=symptom):
             assert_right(engine, name)
-
-
-def _compile_the_layers(llm):
-    """As the runner does by default. Its sampler and our scorer would take most of the time."""
-    from vllm_gaudi.utils import HPUCompileConfig
-
-    os.environ.pop("TORCHDYNAMO_DISABLE", None)
-    torch._dynamo.config.disable = False
-    runner = probes.runner_of(llm)
-    runner.compile_config, runner.regional_compilation_layers_list = HPUCompileConfig(), []
-    runner._regional_compilation(runner.model)
-
-
-def _graphs(llm):
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 def assert_scores_and_tokens(engine, name):
@@ -129,20 +106,15 @@ def test_a_mend_compiles(name, tmp_path):
     if name not in ("gpt-oss", "Llama 4") and os.environ.get("FAMILIES") != "all":
         pytest.skip("FAMILIES=all compiles every mend")
     with serve(name, tmp_path) as engine:
-        engine.run(_compile_the_layers)
+        engine.run(probes.compile_the_layers)
         assert_right(engine, name, PROMPT if name in ("gpt-oss", "Qwen3") else PROMPT[:500])
-        assert engine.run(_graphs)
-
-
-def _record_the_faults_own_ops(llm):
-    Recorder.NOT_OURS += ("vllm.", "vllm_gaudi.", "habana_frameworks.torch.kernels", "torch.nn.m")
+        assert engine.run(probes.count_graphs)
 
 
 @pytest.mark.parametrize("name", MENDED)
 def test_a_mend_keeps_the_device_rules_in_lazy_mode(name, tmp_path):
     with serve(name, tmp_path, LAZY, enforce_eager=False) as engine:
         assert_scores_and_tokens(engine, name)
-        engine.run(_record_the_faults_own_ops)
         _, _, transfers, breaches = engine.run(probes.play_recorded, [add("a", PROMPT[::-1], None)])
     assert breaches == [] and "download" not in transfers
 
@@ -181,6 +153,17 @@ def test_the_probe_leaves_a_kernel_that_keeps_sinks_alone(tmp_path):
         engine.score((PROMPT, 1), max_tokens=1)
 
 
+def test_slicing_without_its_mend_refuses_what_would_go_wrong(tmp_path):
+    fault, prompt = "slicing_drops_the_window", prompt_of(1900)
+    options = {"before": None, "max_model_len": 2000}
+    with serve("Mistral v0.1", tmp_path, SLICING | {OFF: fault}, **options) as engine:
+        assert refusing(engine) == [fault]
+        assert_refused(engine.play(add("a", prompt, 1))["a"], fault)
+        engine.run(probes.accept, fault)
+        with pytest.raises(AssertionError, match="not close"):
+            engine.score((prompt, 1), max_tokens=1)
+
+
 def _with_the_cards_cosine():
     """While vLLM builds the model, which it does on the card, large angles go wrong."""
     from unittest import mock
@@ -211,7 +194,7 @@ def test_far_positions(mode, tmp_path):
     with family.serve(family.build(tmp_path), env, before=_with_the_cards_cosine, **options) as it:
         error = it.run(_error_in_the_rope_table)
         if mode == "compiled":
-            it.run(_compile_the_layers)
+            it.run(probes.compile_the_layers)
         assert error < 0.005 if is_on else error > 0.9
         it.score((PROMPT, 1), max_tokens=1)
         if not is_on:
@@ -237,7 +220,7 @@ def test_longrope_refuses_up_to_the_original_length_and_llm_raises(tmp_path):
         assert_refused(short, "longrope")
         assert all(x in message for x in ("known_fault", "--max-model-len", f"{ACCEPT}=longrope"))
         engine.assert_right(engine.play(add("unscored", PROMPT[:9], None))["unscored"], None)
-        engine.run(_accept, "longrope")
+        engine.run(probes.accept, "longrope")
         with pytest.raises(AssertionError, match="not close"):
             engine.score((PROMPT[:256], 1), max_tokens=1)
     with family.serve(model, max_model_len=256) as engine:  # the remedy
@@ -393,7 +376,7 @@ def test_gemma_refuses_an_image_and_serves_text(tmp_path):
         # The front end sends a picture only once, so the engine must have kept the refused one.
         engine.assert_right(send_an_image(engine, "<boi>", None), None)
         engine.score((PROMPT, 1), max_tokens=1)
-        engine.run(_accept, fault)
+        engine.run(probes.accept, fault)
         least = BF16 if VLLM < (0, 25) else 2 * BF16  # on v0.24.0 this model is 0.36 off
         assert error_after_an_image(engine, "<boi>") > least, "upstream has mended the fault"
         assert error_after_an_image(engine, "<boi>", token_type_ids=torch.zeros_like) < BF16
@@ -417,5 +400,5 @@ def test_qwens_pixels_without_their_mend(tmp_path):
     with QWEN.serve(QWEN.build(tmp_path), {OFF: fault}) as engine:
         assert_refused(send_an_image(engine, QWEN_MARK), fault)
         engine.score((PROMPT, 1), max_tokens=1)
-        engine.run(_accept, fault)
+        engine.run(probes.accept, fault)
         assert error_after_an_image(engine, QWEN_MARK) > 2 * BF16, "upstream has mended the fault"

@@ -165,7 +165,7 @@ INC = {"quantization": "inc"}
     [
         ("qwen2", {}),
         ("qwen2", UNFUSED),
-        pytest.param("mistral", {}, marks=pytest.mark.xfail(reason="INC takes no window_size")),
+        ("mistral", {}),
         ("olmoe", {}),
         ("deepseek_v3", {}),
     ],
@@ -219,7 +219,6 @@ def test_inc_turns_reuse_off_where_it_rounds_a_cache_of_bf16_tensors(tmp_path):
 
 
 @needs_inc
-@pytest.mark.xfail(reason="a masked slot keeps its scale")
 def test_incs_dynamic_cache_keeps_no_nan_for_a_later_prompt(tmp_path):
     model, healthy = build("qwen2", "bf16", tmp_path), prompt_of(100, vocab_size=900)
     options = FP8_CACHE | {"num_gpu_blocks_override": 20}

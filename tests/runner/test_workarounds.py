@@ -499,7 +499,9 @@ def test_case(name, is_on, llama, tmp_path):
     env = (env or {}) | {settings.WORKAROUNDS_OFF: off, settings.ACCEPT_FAULTS: off}
     with Engine(checkpoint, env, **options) as engine:
         if is_on:
+            engine.run(probes.start_recording)
             scenario(engine, tmp_path)
+            assert engine.run(probes.read_record)[1] == [], "a device rule is broken"
             return
         assert accepted(engine) == [off] * bool(re.match(REFUSING, off))
         with pytest.raises(Exception) as failure:
@@ -546,7 +548,12 @@ def test_the_workarounds_keep_the_device_rules(ranks, tmp_path):
         ops, breaches = engine.run(probes.play_recorded_in_the_workers, events)
     assert breaches == []
     names = {op.partition("(")[0] for op in ops}
-    assert names >= {"tril", "topk", "max", "upload into a buffer" if ranks == 1 else "new_zeros"}
+    assert names >= {
+        "masked_fill_",
+        "topk",
+        "max",
+        "upload into a buffer" if ranks == 1 else "new_zeros",
+    }
 
 
 def test_the_window_workarounds_compile(tmp_path):

@@ -5,6 +5,8 @@ without naming a device, got it from `.cpu()`, or computed it from such tensors 
 """
 
 import sys
+from contextlib import ExitStack
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -13,22 +15,34 @@ from torch.utils._pytree import tree_leaves, tree_map
 _METADATA = {"__get__", "__len__", "dim", "size", "numel", "stride", "is_contiguous"}
 _WAITS_FOR_THE_DEVICE = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "nonzero"}
 _NEEDS_FP32 = {"exp", "exp_", "sum", "log_softmax"}
-_OURS = ("vllm_gaudi_logprobs",)
+_OURS = "vllm_gaudi_logprobs"
+_HOOKS = (f"{_OURS}.plugin.faults", f"{_OURS}.plugin.patching")
+_UPSTREAM = ("vllm.", "vllm_gaudi.", "habana_frameworks.", "neural_compressor.")
 
 
-def _issued_by_the_plugin(not_ours):
-    """True also inside `compute_logits`, but not inside the base runner that the plugin calls."""
-    frame = sys._getframe(2)
+def _issuer(not_ours):
+    """The plugin's module that issues an op, if one does.
+
+    The scorer answers for the ops of `compute_logits` too, but not for those of the base runner.
+    A fault's hook answers only for its own.
+    """
+    frame, is_direct = sys._getframe(2), True
     while frame:
         module = frame.f_globals.get("__name__", "")
-        if module.startswith(_OURS + not_ours):
-            return not module.startswith(not_ours)
-        frame = frame.f_back
-    return False
+        if module.startswith((_OURS, *not_ours)):
+            is_theirs = module.startswith(not_ours) or (module.startswith(_HOOKS) and not is_direct)
+            return None if is_theirs else module
+        frame, is_direct = frame.f_back, is_direct and not module.startswith(_UPSTREAM)
+    return None
 
 
 def _on_host(tensor):
     return getattr(tensor, "_on_host", False)
+
+
+def _names_device(name, args, kwargs):
+    is_move = name == "to" and len(args) > 1 and not isinstance(args[1], torch.dtype)
+    return is_move or "device" in kwargs
 
 
 def _describe(value):
@@ -54,16 +68,57 @@ class Recorder(TorchFunctionMode):
         self.transfers = []
         self.head_rows = []  # of each matmul with the head's weight
         self.breaches = []
+        self._graph = set()  # for each op since the last graph ended, whether a hook wrote a cache
+        self._patches = ExitStack()
+
+    def __enter__(self):
+        if bridge := sys.modules.get("habana_frameworks.torch"):
+            self._watch(bridge.core, "mark_step", lambda *args: self._graph.clear())
+            if kernels := sys.modules.get("habana_frameworks.torch.hpex.kernels"):
+                self._watch(kernels.FusedSDPA, "apply", self._see_the_kernels_inputs)
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._patches.close()
+        return super().__exit__(*error)
+
+    def _watch(self, owner, name, note):
+        def watched(*args, **kwargs):
+            note(*args)
+            return original(*args, **kwargs)
+
+        original = getattr(owner, name)
+        self._patches.enter_context(mock.patch.object(owner, name, watched))
+
+    def _see_the_kernels_inputs(self, query, key, value, mask, *options):
+        for tensor in (query, key, value, mask):
+            if getattr(tensor, "_is_ours", False):
+                if tensor.untyped_storage().nbytes() > tensor.nbytes or not tensor.is_contiguous():
+                    self.breaches.append("the fused kernel: a view, or not contiguous")
+                if tensor is not mask and tensor.shape[-2] % 128:
+                    self.breaches.append("the fused kernel: a length that is no multiple of 128")
+
+    def _see_the_graph(self, name, issuer):
+        is_hook = bool(issuer and issuer.startswith(_HOOKS))
+        if name == "index_copy_" or not is_hook:
+            self._graph.add(is_hook)
+        if len(self._graph) > 1:
+            self.breaches.append("index_copy_: a write to a cache shares its graph")
+            self._graph.clear()
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         name = getattr(func, "__name__", "")
-        if name in _METADATA or not _issued_by_the_plugin(self.NOT_OURS):
+        if name in _METADATA:
             return result
+        self._see_the_graph(name, issuer := _issuer(self.NOT_OURS))
+        if not issuer:  # on a CPU, upstream's upload would return the host's own tensor
+            is_upload = name == "to" and _on_host(result) and _names_device(name, args, kwargs)
+            return result.detach() if is_upload else result
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         on_device = [x for x in tensors if not _on_host(x)]
-        names_device = "device" in kwargs or (name == "to" and not isinstance(args[1], torch.dtype))
+        names_device = _names_device(name, args, kwargs)
         self.breaches += [
             f"{name}: {rule}"
             for rule, broken in _rules(name, args, kwargs, tensors, on_device, names_device)
@@ -78,9 +133,10 @@ class Recorder(TorchFunctionMode):
             self.ops.append(f"{name}{tree_map(_describe, (args, kwargs))}")
             if name == "linear":
                 self.head_rows.append(len(args[0]))
-        if name == "cpu" or not (on_device or names_device):
-            for tensor in tree_leaves(result):
-                if isinstance(tensor, torch.Tensor):
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor):
+                tensor._is_ours = True
+                if name == "cpu" or not (on_device or names_device):
                     tensor._on_host = True
         return result
 

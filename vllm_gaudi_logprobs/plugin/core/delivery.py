@@ -43,6 +43,8 @@ def fail(
     else:
         position = accumulator.first_bad_position() if cause is Failure.NAN else None
         where = f" The first bad position is {position}." if position else ""
+        if cause is Failure.NAN and (status := scheduler.score_keeper.workers.status):
+            where = " ".join([where, *status["nan_remedies"]])
         label, message = cause.label, f"{cause.message}{where}"
         report(
             label, f"request {request.request_id!r} gets no prompt logprobs: {cause.value}{where}"

@@ -1,6 +1,7 @@
 """Two ways in which one request's NaN reaches a later request."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from ..patching import compat
@@ -65,13 +66,25 @@ def _padded_with_the_first(runner: Runner, own: list[int], padded: Any) -> Any:
 def _clear(runner: Runner, first_slot: int, count: int) -> None:
     import torch
 
-    size = runner.attn_block_size  # the index has this length whatever the count
-    slots = (first_slot + torch.arange(size).clamp(max=count - 1)).to(runner.device)
-    # An attention layer has keys [slots, ...], values or None, and the scales of both.
-    caches = [part for it in runner.kv_caches if len(it) == 4 for part in it[:2]]
-    with torch.inference_mode():
-        for cache in (cache for cache in caches if cache is not None):
-            cache.index_copy_(0, slots, cache.new_zeros(size, *cache.shape[1:]))
+    # The index has the same length whatever the count.
+    slots = first_slot + torch.arange(runner.attn_block_size).clamp(max=count - 1)
+    # An attention layer has keys, values, the keys' scales, and the values' scales by slot and by
+    # block. All but the keys may be None.
+    layers = (it for it in runner.kv_caches if len(it) == 4)
+    parts = [part for *by_slot, scales in layers for part in (*by_slot, scales and scales[0])]
+    _write_zeros(runner, [part for part in parts if part is not None], slots)
+
+
+def _write_zeros(runner: Runner, caches: Iterable[Any], host_slots: Any) -> None:
+    """Each cache is [slots, ...]."""
+    import torch
+
+    from ...hpu import own_graph
+
+    with torch.inference_mode(), own_graph():
+        slots = host_slots.to(runner.device)
+        for cache in caches:
+            cache.index_copy_(0, slots, cache.new_zeros(len(slots), *cache.shape[1:]))
 
 
 # Qwen's hybrid models clear a recurrent state by multiplying it by 0, which keeps a NaN. Every
@@ -100,7 +113,5 @@ def clear_the_slot(call: Call, runner: Runner, contents: Any) -> Any:
             if not context:
                 row = runner.input_batch.req_id_to_index[req_id]
                 slots = runner.prepare_mamba_state_idxs([row], [0], 1)[groups, 0]
-                slots = slots.long().to(runner.device)
-                for state in states.values():
-                    state.index_copy_(0, slots, state.new_zeros(len(groups), *state.shape[1:]))
+                _write_zeros(runner, states.values(), slots.long())
     return call()

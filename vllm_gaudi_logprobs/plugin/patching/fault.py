@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ... import settings
 from .feature import Feature, Hook
@@ -12,6 +12,16 @@ PULLS = "https://github.com/vllm-project/vllm-gaudi/pull/"
 FIELD_REPORTS = "https://github.com/thediymaker/gaudi-cookbook/blob/main/docs/fixes/"
 # What a search has found if it cannot even tell which requests the fault would reach.
 EVERY_REQUEST = "every request"
+# What a mend returns if it has changed nothing, and has shown that the model is right as it is.
+NOT_AFFECTED = "not affected"
+CHECK_RESULTS = ("right", "mended", "skipped", "failed")  # a kind of layer gets its last one
+
+
+class Checked(NamedTuple):
+    """What the start-up check of attention found for one fault, in one kind of layer."""
+
+    result: str  # one of CHECK_RESULTS
+    error: float  # this rank's largest, in tolerances
 
 
 class NoSuchLayer(LookupError):
@@ -26,7 +36,10 @@ class LoadedModel:
     config: ModelConfig
     layers: list[Any]  # every torch module of the model
     setting: Callable[[str], Any]  # reads one of vllm-gaudi's settings
-    attention_checks: dict[str, str] = field(default_factory=dict)  # a result by kind of layer
+    # The search fills these as it goes: what it found of each fault that remains, by name, and
+    # the results of the check of attention, by kind of layer and then by fault.
+    unmended: dict[str, Any] = field(default_factory=dict)
+    attention_checks: dict[str, dict[str, Checked]] = field(default_factory=dict)
 
     @property
     def model_type(self) -> str:
@@ -82,7 +95,7 @@ class Fault(Feature):
     def mend(self, place: str, attribute: str) -> Callable[[Hook], Hook]:
         """The hook gets an affected `LoadedModel`, and changes that attribute of its layers alone.
 
-        It returns True only if it has mended this model.
+        It returns True only if it has mended this model. It may also return `NOT_AFFECTED`.
         """
         return self._declare("mend", place, attribute)
 

@@ -13,6 +13,7 @@ class ModelStatus(TypedDict):
     attention_checks: dict[str, str]  # the result for each kind of layer
     quantization: list[str]  # the methods in use
     reuse_obstacle: str | None  # a label of `ReuseState`, if this model's layers rule reuse out
+    nan_remedies: list[str]  # a sentence for each known cause of NaN that fits this server
 
 
 class EngineStatus(TypedDict):

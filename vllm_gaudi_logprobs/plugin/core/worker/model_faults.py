@@ -7,30 +7,39 @@ from typing import Any
 from .... import settings
 from ....log import logger
 from ...patching import plan
-from ...patching.fault import EVERY_REQUEST, Fault, LoadedModel, NoSuchLayer
+from ...patching.fault import (
+    CHECK_RESULTS,
+    EVERY_REQUEST,
+    NOT_AFFECTED,
+    Checked,
+    Fault,
+    LoadedModel,
+    NoSuchLayer,
+)
 from ...patching.seams import Runner
 from ...reuse import eligibility
 from ...wire.status import ModelStatus
+from . import nan_causes
 
 
 def search_and_mend(runner: Runner) -> ModelStatus:
     from vllm_gaudi.extension.runtime import get_config
 
     model = LoadedModel(runner, runner.model_config, _layers(runner), get_config().get)
-    unmended = {}
     for name, fault in () if runner.is_pooling_model else plan.faults_among(plan.applied).items():
         if plan.applied[fault].state is not plan.State.NOT_NEEDED and (
             found := _unmended(fault, model)
         ):
-            unmended[name] = found
+            model.unmended[name] = found
             if runner.is_driver_worker:
                 _announce(fault)
     return ModelStatus(
         scorer=None,
-        unmended_faults=unmended,
-        attention_checks=model.attention_checks,
+        unmended_faults=model.unmended,
+        attention_checks={kind: _sum_up(kind, it) for kind, it in model.attention_checks.items()},
         quantization=_quantization(runner),
         reuse_obstacle=eligibility.obstacle_in(model),
+        nan_remedies=_nan_remedies(model),
     )
 
 
@@ -46,10 +55,7 @@ def _unmended(fault: Fault, model: LoadedModel) -> Any:
     found = None
     try:  # upstream may have renamed what a fault reads, and that must not stop an engine
         found = (fault.in_model or fault.at_risk)(model)
-        if not (found and _mends(fault, model)):
-            return found
-        logger.info("vllm-gaudi-logprobs: mended in this model: %s.", fault.name)
-        return None
+        return None if found and _mends(fault, model) else found
     except NoSuchLayer:
         pass
     except Exception:
@@ -63,7 +69,20 @@ def _unmended(fault: Fault, model: LoadedModel) -> Any:
 def _mends(fault: Fault, model: LoadedModel) -> bool:
     if not (fault.patches and plan.is_on(fault)):
         return False
-    return all(patch.hook(model) is True for patch in fault.patches if patch.kind == "mend")
+    for patch in fault.patches:
+        if patch.kind == "mend" and (result := patch.hook(model)) is not True:
+            return result is NOT_AFFECTED
+    logger.info("vllm-gaudi-logprobs: mended in this model: %s.", fault.name)
+    return True
+
+
+def _sum_up(kind: str, checks: dict[str, Checked]) -> str:
+    """Logs what the check of attention found in one kind of layer, and returns it in a word."""
+    result = max((it.result for it in checks.values()), key=CHECK_RESULTS.index)
+    details = ", ".join(f"{name} {it.result} ({it.error:.2f})" for name, it in checks.items())
+    message = "vllm-gaudi-logprobs: attention check of %s: %s. With errors in tolerances: %s."
+    (logger.warning if result == "failed" else logger.info)(message, kind, result, details)
+    return result
 
 
 def _announce(fault: Fault) -> None:
@@ -74,6 +93,12 @@ def _announce(fault: Fault) -> None:
     else:
         message = "vllm-gaudi-logprobs: the scored requests that this reaches are refused: %s"
         logger.warning(message, fault.explain())
+
+
+def _nan_remedies(model: LoadedModel) -> list[str]:
+    with suppress(Exception):  # advice must not stop an engine
+        return list(nan_causes.remedies(model))
+    return []
 
 
 def _quantization(runner: Runner) -> list[str]:

@@ -39,7 +39,7 @@ def pipeline(runner: Runner) -> Pipeline:
     # Under VLLM_FULL_WARMUP the runner has just told Dynamo that nothing more will compile.
     with torch.compiler.set_stance("default"):
         call = heads.trace(model)
-        probe = None if _is_calibrating() else _probe(runner, call)
+        probe = None if is_calibrating() else _probe(runner, call)
         head = heads.whole_head(model, probe, config.get_vocab_size(), ranks, execution)
         built = factory.build(
             head,
@@ -70,7 +70,7 @@ def _probe(runner: Runner, call: heads.HeadCall | None) -> warmup.Probe:
     return warmup.Probe(hidden_size, config.dtype, runner.device, mask)
 
 
-def _is_calibrating() -> bool:
+def is_calibrating() -> bool:
     """FP8 calibration records the range of the head's inputs, which random probes would distort."""
     try:
         mode = json.loads(Path(os.environ["QUANT_CONFIG"]).read_bytes())["mode"]

@@ -1,2 +1,5 @@
 class LoraMask:
     getLoraMask = setLoraMask = None
+
+
+prompt_attention = None

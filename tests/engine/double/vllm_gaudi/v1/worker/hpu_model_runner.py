@@ -29,6 +29,13 @@ def custom_tuple_replace(obj, typename, **changes):
     return obj._replace(**changes)
 
 
+trim_attn_metadata = None
+
+
+class HpuModelAdapter:
+    metadata_processor = None
+
+
 class Sampler:
     def gather_logprobs(self):
         raise NotImplementedError("the double samples no logprobs")
@@ -55,7 +62,7 @@ class HPUModelRunner:
         self.max_prefill_batch_size = 3
         self.sampler = Sampler()
         self.requests = {}
-        self._model = model
+        self._model, self.model = model, None
         self._graph_outputs = {}
 
     def get_model(self):
@@ -242,7 +249,11 @@ class HPUAttentionMetadataProcessor:
     sliding_window = interleaved_sliding_window = None
 
     def process_metadata(self, attn_metadata, batch_size, seq_len, device, dtype):
+        self._set_attn_bias_for_chunked_attention(attn_metadata, batch_size, seq_len, None)
         return self._set_attn_bias_for_sliding_window(attn_metadata, batch_size, seq_len, None)
 
     def _set_attn_bias_for_sliding_window(self, attn_metadata, batch_size, seq_len, window_size):
+        return attn_metadata
+
+    def _set_attn_bias_for_chunked_attention(self, attn_metadata, batch_size, seq_len, chunk_size):
         return attn_metadata

@@ -1,0 +1,2 @@
+class HPUAttentionMetadataV1:
+    make_prefill_metadata = None
