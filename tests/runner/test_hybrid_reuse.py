@@ -72,15 +72,14 @@ def test_the_third_prompt_at_the_latest_reuses_a_context(engine, own):
 
 
 def test_a_start_offset_reuses_only_trusted_states(engine):
-    prompt, params = CONTEXT + text(300), ScoringParams(1, BLOCK + 9)
-    engine.play(add("unscored", prompt, None), limit_chunks(BLOCK))
-    assert [cached(engine, prompt, params) for _ in range(2)] == [0, BLOCK]
+    prompt, params = CONTEXT + text(700), ScoringParams(1, BLOCK + 9)
+    engine.play(limit_chunks(BLOCK), add("unscored", prompt, None))
+    assert [cached(engine, prompt, params, limit_chunks(BLOCK)) for _ in range(2)] == [0, BLOCK]
 
 
 def test_a_nan_spoils_no_state_that_another_prompt_reads(engine):
     """Its chunk starts inside the context's block, whose state the same forward writes."""
-    late = ScoringParams(1, 800)  # the chunk with the NaN has no rows that would show it
-    bad = add("bad", [*CONTEXT, POISON, *text(600)], late, max_tokens=1)
+    bad = add("bad", [*CONTEXT, POISON, *text(600)], 1, max_tokens=1)
     script = [limit_steps(128), bad, steps(1), limit_steps(384)]
     done = engine.run(probes.play_with_nan_embedding, POISON, script)
     assert "NaN" in done["bad"].outputs[0].stop_reason

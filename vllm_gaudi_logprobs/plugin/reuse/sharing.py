@@ -40,7 +40,6 @@ class _Trusted:
     unsalted_hashes: list[bytes]  # vLLM's own, of its blocks
     salt: bytes = b""  # of its hashes; it shares only while this is the current salt
     shared_tokens: int = 0  # the prefix whose rows the score cache has, or that needs no rows
-    is_cut_inside_a_block: bool = False
     is_ending: bool = False  # its last chunk is scheduled, so it ends within two steps
     awaited: Callable[[], Request | None] = lambda: None  # a weak reference to a writer
     blocks_awaited: int = 0  # that it shares with that writer
@@ -99,16 +98,11 @@ class Reuse:
     def on_chunk(self, request: Request, chunk: Chunk, result: ChunkResult) -> None:
         """Caches a hybrid model's state at the end of a chunk that is not the prompt's last.
 
-        vLLM frees that state two chunks later. It is safe to cache now: a hit also needs the
-        attention layers' blocks, and those still wait for a sound result.
+        vLLM frees that state two chunks later, so it cannot wait for the prompt's result. Sound
+        rows show that no state so far has a NaN, and a hit also needs the attention layers' blocks.
         """
-        if not (self._recurrent_groups and self._shares(request)):
-            return
-        # A chunk that starts inside a block writes that block's state along with later tokens'
-        # states, and a NaN among those tokens would spoil it.
-        trusted = self._trusted[request]
-        trusted.is_cut_inside_a_block |= chunk.start % self._block > 0
-        if not (trusted.is_cut_inside_a_block or result.failure):
+        is_sound = result.rows is not None and not result.failure
+        if self._recurrent_groups and is_sound and self._shares(request):
             for group in self._recurrent_groups:
                 group.cache_blocks(request, chunk.start + chunk.length)
 
