@@ -127,8 +127,10 @@ def test_a_dependency_of_vllms_route_that_scores_a_text(start):
         seen.extend(ids_in(answer.choices[0].prompt_logprobs))
 
     front = start()
-    front.app.post("/guarded", dependencies=[Depends(guard)])(api_router.create_completion)
-    (choice,) = front.post("/guarded", **SCORED).json()["choices"]
+    front.app.post(f"/guarded{COMPLETIONS}", dependencies=[Depends(guard)])(
+        api_router.create_completion
+    )
+    (choice,) = front.post(f"/guarded{COMPLETIONS}", **SCORED).json()["choices"]
     assert seen == ids_in(choice["prompt_logprobs"]) == PROMPT[1:]
 
 
@@ -217,6 +219,22 @@ def test_vllms_objects_are_charged_at_their_size(start):
     assert (firsts(front), pending()) == ([31], 2 * (300 * (1060 + 8) + 4))
     front.core.tokens_allowed = lambda request: 1
     assert json.load(client.getresponse()) == [[22, 23]] * 3
+
+
+def test_a_text_that_is_not_yet_tokenized_is_charged_too(start):
+    front = start()
+    front.core.tokens_allowed = lambda request: 0
+
+    @front.app.post("/text")
+    async def text():
+        params = SamplingParams(prompt_logprobs=0, max_tokens=1)
+        return [len(it.prompt_logprobs) async for it in front.engine.generate("abcd", params, "a")]
+
+    client = front.send("/text")
+    wait_until(lambda: front.core.added)
+    assert pending() == 3 * (1060 + 12)
+    front.core.tokens_allowed = lambda request: 1
+    assert json.load(client.getresponse()) == [4]
 
 
 def test_a_task_does_not_wait_for_its_own_reservation(start):

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -136,6 +137,8 @@ def test_a_failure_names_its_cause_on_every_route(client, server, llama, cause):
     before, ids = metric(server, failures), [*PROMPT[:30], POISONS[cause], 5]
     routes = bodies([f"secret <{POISONS[cause]}> text"], [PROMPT[:9], ids], 0)
     routes["generate"][1]["token_ids"] = ids
+    for name in ("completions", "echo"):  # a list that generates starts with its first scores
+        routes[name][1]["max_tokens"] = 1
     for name, (path, body) in routes.items():
         for stream in (False, True):
             answer = post(server, path, **body, stream=stream)
@@ -302,6 +305,16 @@ def test_a_dropped_connection_aborts_the_request(score, server):
     time.sleep(2)
     assert post(server, "/resume").ok and score(prompt=[1, 2]).ok
     assert metric(server, "vllm:prompt_tokens_total") == before + 2
+
+
+def test_a_pause_that_aborts_a_scored_request_gives_503(server):
+    assert post(server, "/pause?mode=keep&clear_cache=false").ok
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(post, server, "/v1/completions", prompt=PROMPT, prompt_logprobs=1)
+        time.sleep(2)
+        assert post(server, "/pause?mode=abort&clear_cache=false").ok
+        assert post(server, "/resume").ok
+        assert answer.result().status_code == 503 and "Send it again" in answer.result().text
 
 
 def test_the_manuals_distillation_example(score, server, llama, monkeypatch):

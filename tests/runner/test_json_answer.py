@@ -61,6 +61,26 @@ def test_two_api_servers_with_a_key(llama):
         wait_until_pending(server, False)
 
 
+def test_a_shutdown_finishes_a_request_or_gives_it_503(llama):
+    """The first request generates for a while, and the others wait for its reservation."""
+    body = {"prompt": prompt_of(600), "prompt_logprobs": 120, "max_tokens": 300, "ignore_eos": True}
+    limit = {settings.MAX_PENDING_MB: "1"}
+    with Server(llama.path, *FLAGS, "--shutdown-timeout", "300", env=limit) as server:
+        with ThreadPoolExecutor(4) as pool:
+            sent = [pool.submit(server.post, **body) for _ in range(4)]
+            wait_until_pending(server, True)
+            time.sleep(0.5)
+            server.process.terminate()
+            done, *waiting = sorted((it.result() for it in sent), key=lambda it: it.status_code)
+        (choice,) = done.json()["choices"]
+        assert (choice["finish_reason"], len(choice["prompt_logprobs"])) == ("length", 600)
+        assert [(it.status_code, "shutting down" in it.text) for it in waiting] == [(503, True)] * 3
+        deadline = time.monotonic() + 120
+        while server.is_alive():
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+
+
 @pytest.fixture(scope="module")
 def server(llava):  # noqa: F811
     limits = {settings.MAX_PENDING_MB: "1", settings.MAX_ENTRIES: "500000"}

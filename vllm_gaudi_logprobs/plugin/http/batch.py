@@ -36,9 +36,21 @@ class Prompt:
 
     @property
     def length(self) -> int:
-        """vLLM's routes tokenize a prompt first. The length of a program's text is not known."""
-        fields = self.inputs if isinstance(self.inputs, dict) else {}
-        return len(fields.get("decoder_prompt", fields).get("prompt_token_ids") or ())
+        """vLLM's routes tokenize a prompt first. For a program's own text, this is 0."""
+        return len(self._fields.get("prompt_token_ids") or ())
+
+    @property
+    def _fields(self) -> dict[str, Any]:
+        inputs = self.inputs
+        inputs = inputs.get("decoder_prompt", inputs) if isinstance(inputs, dict) else inputs
+        if isinstance(inputs, str | list):
+            return {"prompt" if isinstance(inputs, str) else "prompt_token_ids": inputs}
+        return inputs if isinstance(inputs, dict) else {}
+
+    def rows_to_reserve(self, max_length: int) -> int:
+        """Until a text is tokenized, each of its characters counts as a token."""
+        length = self.length or min(len(self._fields.get("prompt") or ""), max_length)
+        return self.params.n * len(self.scoring.positions(length))
 
     @property
     def rows(self) -> int:
@@ -87,9 +99,9 @@ class Batch:
         return scoring.row_bytes + (scoring.k + 1) * _OBJECT_BYTES
 
     def add(self, outputs: Outputs, engine: Any, prompt: Prompt) -> Outputs:
-        params, rows = prompt.params, prompt.params.n * prompt.rows
+        params, rows = prompt.params, prompt.rows_to_reserve(engine.model_config.max_model_len)
         if params.prompt_logprobs is not None:
-            self.entries += rows * (prompt.scoring.k + 1)
+            self.entries += params.n * prompt.rows * (prompt.scoring.k + 1)
         self._nbytes += rows * self.row_bytes(prompt.scoring)
         self.generates |= params.max_tokens != 1
         self.may_wait &= prompt.may_wait

@@ -29,7 +29,7 @@ HTTP = Feature(
     {
         ASYNC_LLM: "input_processor model_config",
         COMPLETIONS_MODULE: "GenerationError",
-        MODEL_CONFIG: "get_vocab_size()",
+        MODEL_CONFIG: "max_model_len get_vocab_size()",
         SAMPLING_PARAMS: "max_tokens n prompt_logprobs",
         "vllm.exceptions": "VLLMValidationError",
         "vllm.outputs:RequestOutput": "num_cached_tokens outputs",
@@ -48,7 +48,7 @@ ROUTES = Feature(
     "a scored stream that fails or is refused gets HTTP 200, and then an error event, and a scored "
     "prompt with images does not wait for the budget",
     {
-        MODEL_CONFIG: "is_multimodal_model max_model_len",
+        MODEL_CONFIG: "is_multimodal_model",
         f"{COMPLETION_PROTOCOL}:CompletionRequest": "echo logprobs prompt_logprobs stream",
         f"{CHAT_PROTOCOL}:ChatCompletionRequest": """echo max_completion_tokens n prompt_logprobs
             stream top_logprobs""",

@@ -32,15 +32,21 @@ def limit_entries(call: Call, processor: Any, request_id: str) -> Any:
 
     Only here, once the prompt is processed, can a refusal hand its images over to the engine.
     """
-    processed, request = call(), current_request()
-    for batch in request.too_large if request else ():
-        if request_id in batch.request_ids:
-            instead = ", or use POST /v1/prompt_logprobs, which returns arrays"
-            raise Refusal(
-                f"The request asks for {batch.entries} prompt logprob entries (positions x (k + 1) "
-                f"x n, over all prompts), but {settings.MAX_ENTRIES} is {batch.max_entries}. "
-                f"Ask for less{instead if array_route.is_asked_for() else ''}.",
-                "max_entries",
-                processed,
-            )
-    return processed
+    request = current_request()
+    too_large = request.too_large if request else ()
+    if not (batch := next((it for it in too_large if request_id in it.request_ids), None)):
+        return call()
+    try:
+        processed = call()
+    except Refusal as refusal:
+        if refusal.cause != "max_host_mb":  # by default, the limit on entries is the lower one
+            raise
+        processed = refusal.take_images()
+    instead = ", or use POST /v1/prompt_logprobs, which returns arrays"
+    raise Refusal(
+        f"The request asks for {batch.entries} prompt logprob entries (positions x (k + 1) x n, "
+        f"over all prompts), but {settings.MAX_ENTRIES} is {batch.max_entries}. "
+        f"Ask for less{instead if array_route.is_asked_for() else ''}.",
+        "max_entries",
+        processed,
+    )

@@ -12,6 +12,8 @@ from typing import Any
 from ...log import logger
 from .request import Middleware
 
+# Another route of vLLM's may use a serving class too, and read the scores.
+_PATHS = ("/v1/completions", "/v1/chat/completions", "/inference/v1/generate", "/invocations")
 _OURS = __name__.partition(".")[0]
 _PACKAGES = {_OURS, "vllm", "vllm_gaudi", "fastapi", "model_hosting_container_standards"}
 _PACKAGES |= {"abc", "builtins", "contextlib", "functools", "typing", "typing_extensions"}
@@ -27,13 +29,14 @@ def is_vllms_own_route(serving: Any, raw_request: Any) -> bool:
 
 
 def _modules_on_the_way(serving: Any, raw_request: Any) -> Iterator[str]:
-    """A route comes first, since a program's own call may have no `raw_request` to look at."""
+    """The caller stops at the first that is foreign, so each step may rely on those before it."""
     frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == _OURS:
         frame = frame.f_back
     yield frame.f_globals.get("__name__", "") if frame else ""
     scope = getattr(raw_request, "scope", {})
-    yield type(scope.get("route")).__module__ if "route" in scope else "an unknown route"
+    is_known = "route" in scope and scope["path"].endswith(_PATHS)
+    yield type(scope["route"]).__module__ if is_known else "an unknown route"
     innermost = [each.cls for each in raw_request.app.user_middleware][-1:]
     yield _OURS if innermost == [Middleware] else "a middleware inside the plugin's"
     classes = type(serving).__mro__[:-1]
