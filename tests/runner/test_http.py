@@ -6,7 +6,6 @@ import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import openai
@@ -18,7 +17,7 @@ from tests.runner.server import POISON, POISONS, VOCAB_SIZE, WITH_TOKEN_ROUTE, p
 from tests.support.arrays import ask_for, encode, rows_of_answer
 from tests.support.checks import BF16, assert_positions, assert_rows
 from tests.support.models import prompt_of
-from vllm_gaudi_logprobs import settings
+from vllm_gaudi_logprobs import Client, settings
 from vllm_gaudi_logprobs.scoring.failure import Failure
 from vllm_gaudi_logprobs.scoring.params import ScoringParams
 
@@ -317,14 +316,10 @@ def test_a_pause_that_aborts_a_scored_request_gives_503(server):
         assert answer.result().status_code == 503 and "Send it again" in answer.result().text
 
 
-def test_the_manuals_distillation_example(score, server, llama, monkeypatch):
-    monkeypatch.setattr(
-        requests, "post", partial(requests.post, headers={"Authorization": f"Bearer {KEY}"})
-    )
-    exec(examples("arrays.md")[0], manual := {})
-    teacher = llama.reference(PROMPT)[199:]
-    scores, ids = (teacher / 2).log_softmax(-1).topk(8)
-    kl, entropy = manual["teach"](server.url, PROMPT, 200, ids.numpy(), scores.numpy())
-    expected = (scores.exp() * (scores - teacher.gather(1, ids))).sum(-1)
-    assert kl == pytest.approx(expected.numpy(), abs=0.02) and expected.abs().mean() > 0.05
-    assert entropy == pytest.approx(-(teacher.exp() * teacher).sum(-1).numpy(), abs=BF16)
+def test_the_manuals_distillation_loss_through_the_client(score, server, llama):
+    exec(examples("arrays.md")[1], manual := {})
+    client, teacher = Client(server.url, api_key=KEY), llama.reference(PROMPT)
+    loss = manual["distillation_loss"](client, teacher / 2, PROMPT, 200, m=8)
+    student, ids = (teacher[199:] / 2).log_softmax(-1).topk(8)
+    expected = manual["kl"](student, teacher[199:].gather(1, ids)).item()
+    assert loss.item() == pytest.approx(expected, abs=0.02) and expected > 0.05

@@ -52,6 +52,7 @@ ROUTES = Feature(
         f"{COMPLETION_PROTOCOL}:CompletionRequest": "echo logprobs prompt_logprobs stream",
         f"{CHAT_PROTOCOL}:ChatCompletionRequest": """echo max_completion_tokens n prompt_logprobs
             stream top_logprobs""",
+        compat.TOKEN_REQUEST: "sampling_params stream",
     },
     needs=(HTTP,),
 )

@@ -19,7 +19,7 @@ RESUMED: Seams = (
 _TOKEN_MODULE = "vllm.entrypoints.scale_out.token_in_token_out.serving"
 if not source_of(_TOKEN_MODULE).exists():  # before 0.26
     _TOKEN_MODULE = "vllm.entrypoints.serve.disagg.serving"
-TOKEN_ROUTE = f"{_TOKEN_MODULE}:ServingTokens"
+TOKEN_ROUTE, TOKEN_REQUEST = f"{_TOKEN_MODULE}:ServingTokens", f"{_TOKEN_MODULE}:GenerateRequest"
 
 
 def is_before(*release: int) -> bool:
