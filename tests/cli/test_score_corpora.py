@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+from benchmarks import file_kinds
 from tests.cli import chat
 from tests.cli.test_score_input import COMPRESSORS, read
 from vllm_gaudi_logprobs.cli.errors import CannotRun
@@ -257,3 +258,9 @@ def test_the_same_rows_in_two_formats_do_not_count_twice(copy, tmp_path):
 def test_a_folder_with_only_an_adapter(refusal, corpus, tmp_path):
     adapter = folder(tmp_path / "lora", {"adapter_config.json": "{}", "adapter_model.bin": ""})
     assert "holds only an adapter; merge it" in refusal(corpus, "--model", adapter)
+
+
+def test_the_benchmark_writes_each_kind_as_it_is_read(tmp_path):
+    for kind in file_kinds.KINDS:
+        file_kinds.write(tmp_path / kind, TEXTS[:3])
+        assert file_kinds.read(tmp_path / kind)["documents"] == 3

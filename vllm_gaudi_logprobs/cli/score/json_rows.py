@@ -13,6 +13,7 @@ from .rows import Row, RowReader
 _BLANK = re.compile(r"[\s\ufeff]*")  # joined files have several byte-order marks
 _LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
 _CHUNK = 2**16  # characters
+_LONGEST_KEYS = 2**20  # characters, in all the keys of the outer object
 _LONGEST_CUT = 16  # a number, a word or an escape that is cut off fails this near the cut
 _DECODER = json.JSONDecoder()
 
@@ -54,28 +55,23 @@ def _row(value: Any, place: str) -> Row:
 
 def _key_of_the_rows(file: File, reader: RowReader) -> str | None:
     """If the file is one object around a list of rows, the key of that list."""
-    outline: Row = {}  # the object, with only the first item of each list of objects
-    lists: dict[str, Row] = {}
+    is_row, lists = False, {}  # for each list of objects, whether its first has a field to score
     with text.characters(file.path) as stream:
-        scanner = _Scanner(stream, file)
+        scanner, size = _Scanner(stream, file), 0
         if scanner.peek() != "{":
             return None
         for key in scanner.keys():  # noqa: SIM118
-            outline[key] = None
-            if scanner.is_at(_LIST_OF_OBJECTS):
-                lists[key] = scanner.skip()
-            elif isinstance(value := scanner.value(), dict):
-                outline[key] = value
-            if len(outline) > _CHUNK:
+            if (size := size + len(key) + 1) > _LONGEST_KEYS:
                 raise CannotRun(f"{file.path} has one object of very many keys; list its rows")
+            if not reader.finds({key: None}) and scanner.is_at(_LIST_OF_OBJECTS):
+                first = scanner.skip()
+                lists[key] = reader.finds({key: first} | first)
+            else:
+                is_row |= reader.finds({key: scanner.value()})
         if scanner.peek():
             return None
-    found = [
-        key
-        for key, first in lists.items()
-        if not reader.finds({key: None}) and reader.finds({key: first} | first)
-    ]
-    if reader.finds(outline):
+    found = [key for key, has_rows in lists.items() if has_rows]
+    if is_row:
         if found and not reader.field and file.suffix == ".json":
             raise CannotRun(
                 f"{file.path} may be one row, or hold its rows in {found[0]!r}; choose with "
