@@ -65,6 +65,7 @@ QWEN_3_5 = rope("default", mrope_section=[2, 1, 1], mrope_interleaved=True)
 SPARSE = DEEPSEEK | {"num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"]}
 SPARSE |= {"layer_types": ["deepseek_sparse_attention"] * 2, "indexer_types": ["full"] * 2}
 LONGCAT = LATENT | {"zero_expert_type": "identity", "zero_expert_num": 0, "qk_head_dim": 64}
+QWEN_IDS = {name: value for name, value in QWEN_TOWER.items() if name.endswith("_id")}
 PHI_MOE = {"lm_head_bias": True, "attention_bias": True}
 
 # What the shrunk default config of a model type needs, or lacks of the published ones.
@@ -96,11 +97,10 @@ _OVERRIDES = {
     "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
     "paddleocr_vl": MROPE,
     "phi": FOUR_TIMES | {"num_key_value_heads": 4},
-    "qwen2_vl": MROPE,
     "qwen3_5": QWEN_3_5,
     "qwen3_5_moe": QWEN_3_5,
     "qwen3_vl": MROPE,
-    "qwen3_vl_moe": MROPE | {"norm_topk_prob": True},
+    "qwen3_vl_moe": MROPE | {"norm_topk_prob": True, "moe_intermediate_size": 32},
     "youtu": LATENT,
     "zamba2": {"num_key_value_heads": 4, "intermediate_size": 256},
 }
@@ -111,6 +111,7 @@ CASES = {name: Case(name, settings) for name, settings in _OVERRIDES.items()} | 
     "glm_moe_dsa": Case("glm_moe_dsa", SPARSE, options={"block_size": 128}),
     "longcat_flash": Case("longcat_flash", LONGCAT, saved={"num_hidden_layers": 2}),
     "phimoe": Case("phimoe", PHI_MOE, saved={"architectures": ["PhiMoEForCausalLM"]}),
+    "qwen2_vl": Case("qwen2_vl", MROPE, QWEN_IDS, processor=qwen_processor),
     "qwen2_5_vl": Case("qwen2_5_vl", MROPE, QWEN_TOWER, processor=qwen_processor),
 }
 

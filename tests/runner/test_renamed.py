@@ -10,10 +10,12 @@ from functools import partial
 
 import pytest
 
+from tests.runner.architectures import case_of
 from tests.runner.events import add, limit_chunks, reset, steps
 from tests.runner.families import FAMILIES
 from tests.runner.harness import Engine
 from tests.runner.test_known_faults import SYMPTOMS, _on_a_small_scale
+from tests.runner.test_sweep import MENDS
 from tests.runner.test_workarounds import CASES
 from tests.support.checks import BF16, assert_positions
 from tests.support.models import prompt_of
@@ -29,6 +31,7 @@ PROMPTS = {"long": prompt_of(700, vocab_size=900), "short": prompt_of(40, 1, voc
 STOPS_STOCK = re.compile("_stops?_(on_batches|gpt_oss|the_engine)")
 # The first case of each workaround, which has the model and the settings that need it.
 FIRST_CASES = {name.partition("__")[0]: case for name, case in reversed(CASES.items())}
+SWEPT = {fault: name for fault, name, _ in MENDS}
 
 
 def names_of(feature):
@@ -38,7 +41,7 @@ def names_of(feature):
 
 
 def renamings():
-    for fault in sorted({*FIRST_CASES, *SYMPTOMS} & FAULTS.keys()):
+    for fault in sorted({*FIRST_CASES, *SYMPTOMS, *SWEPT} & FAULTS.keys()):
         if FAULTS[fault].is_needed():
             yield from ((fault, *it) for it in sorted(names_of(FAULTS[fault]) - names_of(CORE)))
     if IS_ALL:
@@ -63,6 +66,9 @@ def host_for(llama, tmp_path_factory):
                 partial(family.serve, model, max_num_batched_tokens=512),
                 family.tolerance,
             )
+        elif fault in SWEPT and fault not in hosts:
+            case = case_of(SWEPT[fault])
+            hosts[fault] = partial(case.serve, case.build(tmp_path_factory.mktemp("model"))), BF16
         elif fault not in hosts:
             _, _, env, build, options = FIRST_CASES[fault]
             model = build(tmp_path_factory.mktemp("model")) if build else llama

@@ -77,6 +77,8 @@ def test_a_mend(fault, name, symptom, run):
 
 @pytest.mark.parametrize(("fault", "name"), REFUSALS)
 def test_a_refusal(fault, name, run):
+    if name.startswith(("dots1", "minimax")) and VLLM >= (0, 28):
+        pytest.skip("here the back end's experts stop the engine, on stock too")
     assert_refused_for(fault, run(name))
     assert run(name, {ACCEPT_FAULTS: fault}).result == WRONG, "upstream has mended the fault"
 
@@ -122,8 +124,10 @@ def test_a_hybrid_model_under_data_parallelism(tmp_path):
         refused = server.post(prompt=TEXT, prompt_logprobs=1)
         assert refused.status_code == 400 and fault in refused.text
         sent = [pool.submit(_generate_on, rank, server.url) for rank in (0, 1)]
-        while "KeyError: '-1'" not in server.log:  # the other rank would hang for a minute
-            assert wait(sent, timeout=0.2).not_done, "upstream has mended the fault"
+        stop = "KeyError: '-1'"
+        while stop not in server.log and wait(sent, timeout=0.2).not_done:
+            pass  # once one rank has stopped, the other would hang for a minute
+        assert stop in server.log, "upstream has mended the fault"
 
 
 IMAGES = [picture(seed).resize((96, 64), Image.Resampling.NEAREST) for seed in range(2)]
@@ -226,7 +230,7 @@ def _normalising_in_the_tower(llm):
 
 @pytest.mark.skipif(VLLM < (0, 28), reason="this vLLM normalises pixels on the host")
 def test_pixels_are_not_normalised_twice(tmp_path):
-    case = case_of("qwen2_5_vl")
-    with case.serve(case.build(tmp_path)) as engine:
+    family = FAMILIES["Qwen2.5-VL"]
+    with family.serve(family.build(tmp_path)) as engine:
         engine.run(_normalising_in_the_tower)
         assert_right_with_images(engine, 1)

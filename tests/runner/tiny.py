@@ -105,6 +105,9 @@ class Tiny(Checkpoint):
             saved.model.vision_tower = torch.nn.ModuleDict(
                 {"vision_model": saved.model.vision_tower}
             )
+        for name, weight in saved.named_parameters():
+            if saved.config.model_type == "qwen3_vl_moe" and ".experts." in name:  # as published
+                weight.data = weight.mT.contiguous()
         saved.save_pretrained(path)
         tokenizer = byte_tokenizer(_SHAPE["vocab_size"] - 4)
         (processor(tokenizer) if processor else tokenizer).save_pretrained(path)
