@@ -50,7 +50,7 @@ class Prompt:
     def rows_to_reserve(self, max_length: int) -> int:
         """Until a text is tokenized, each of its characters counts as a token."""
         length = self.length or min(len(self._fields.get("prompt") or ""), max_length)
-        return self.params.n * len(self.scoring.positions(length))
+        return int(self.params.n) * len(self.scoring.positions(length))
 
     @property
     def rows(self) -> int:
