@@ -7,7 +7,7 @@ HERE = Path(__file__).parent
 
 setup(
     name="vllm-gaudi-logprobs",
-    version=runpy.run_path(str(HERE / "vllm_gaudi_logprobs/__init__.py"))["__version__"],
+    version=runpy.run_path(str(HERE / "vllm_gaudi_logprobs/version.py"))["__version__"],
     description="Correct prompt logprobs in bounded memory for vLLM on Intel Gaudi",
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

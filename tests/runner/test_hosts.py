@@ -33,6 +33,13 @@ def test_a_request_is_listed_until_its_prompt_ends_as_on_stock(llama, count, lis
     assert done["listed"] == listed
 
 
+def test_the_runner_indexes_listed_prompts_that_share_a_line(llama):
+    with Engine(llama, {"VLLM_MERGED_PREFILL": "1"}) as engine:
+        assert (
+            len(engine.score((SHORT, None), (prompt_of(1), 1), (prompt_of(30), 1)).schedule[0]) == 3
+        )
+
+
 def test_chunks_beside_drafts_where_a_grammar_forces_no_row(llama):
     patch = hosts.with_no_row_for_a_chunk_in_mid_prompt
     with Engine(llama, before=patch, speculative_config=NGRAM) as engine:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .. import __version__
+from ..version import __version__
 from .errors import fail, needs_extra, note
 
 _URL = "its API key is read from VLLM_API_KEY"

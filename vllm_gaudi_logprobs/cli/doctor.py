@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from dataclasses import astuple
 from typing import Any
 
-from .. import __version__, settings
+from .. import settings
 from ..plugin.arrays.feature import ARRAYS
 from ..plugin.core.feature import CORE
 from ..plugin.install import FEATURES, WORKAROUNDS
 from ..plugin.patching import plan
 from ..plugin.patching.plan import State
 from ..plugin.wire import array_route
+from ..version import __version__
 from .errors import print_if_possible
 
 _DISTRIBUTIONS = ("vllm", "vllm-gaudi", "torch", "habana-torch-plugin")

@@ -12,7 +12,7 @@ import pybase64  # several times as fast as base64
 from numpy.lib.format import read_array
 from numpy.typing import NDArray
 
-from .. import ScoringError
+from ..errors import ScoringError
 from .connection import Connection
 from .errors import CannotRun, HttpFailure, Malformed, Unscorable
 

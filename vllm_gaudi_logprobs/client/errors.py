@@ -1,6 +1,6 @@
 """Why there are no scores. The commands tell these apart; a trainer catches `ScoringError`."""
 
-from .. import ScoringError
+from ..errors import ScoringError
 
 
 class CannotRun(ScoringError):

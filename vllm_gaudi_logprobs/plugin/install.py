@@ -9,8 +9,9 @@ import os
 from operator import attrgetter
 from types import ModuleType
 
-from .. import __version__, settings
+from .. import settings
 from ..log import logger
+from ..version import __version__
 from .arrays.feature import ARRAYS
 from .core.drifted import ENGINE_REFUSAL, FRONT_END_REFUSAL
 from .core.feature import CORE

@@ -6,6 +6,7 @@ tensor-parallel ranks stay in step although only one of them reads any results.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -92,7 +93,7 @@ class Pipeline:
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             self._misplaced(self._chunks, f"the prefill inputs have another form: {error!r}")
 
-    def collect(self, token_ids: Tensor, output: Tensor, lora_mask: Tensor | None = None) -> None:
+    def collect(self, token_ids: Tensor, output: Any, lora_mask: Tensor | None = None) -> None:
         """Take the wanted rows out of a forward's output. Other forwards are passed over."""
         layout = next((layout for ids, layout in self._expected if ids is token_ids), None)
         if layout is None:

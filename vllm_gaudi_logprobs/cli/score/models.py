@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ... import __version__, settings
+from ... import settings
 from ...client.arrays import ARRAY_ROUTE, PromptScores
 from ...client.connection import Connection
 from ...client.errors import Malformed, RequestFailure
 from ...scoring.params import ScoringParams
+from ...version import __version__
 from ..answers import positions
 from ..client import COMPLETIONS, TOKEN_ROUTE, Server
 from ..errors import Unscorable, needs_extra, note

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing
 from typing import Any
 
-from ... import ScoringError
+from ...errors import ScoringError
 from ..patching.hooks import Call
 from ..wire import extra_args
 

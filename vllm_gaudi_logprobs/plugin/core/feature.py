@@ -58,7 +58,6 @@ _SEAMS: Seams = {
     "vllm.config.lora:LoRAConfig": "lora_dtype max_lora_rank max_loras",
     "vllm.config.parallel:ParallelConfig": "distributed_executor_backend",
     "vllm.distributed.parallel_state": "get_pp_group get_tp_group",
-    "vllm.config.speculative:SpeculativeConfig": "use_eagle()",
     "vllm.distributed.parallel_state:GroupCoordinator": """cpu_group is_last_rank rank_in_group
         world_size all_gather(input_, dim) all_reduce(input_)""",
     "vllm.model_executor.layers.logits_processor:LogitsProcessor": "logits_as_input forward",
@@ -72,9 +71,9 @@ _SEAMS: Seams = {
     "vllm.v1.executor.abstract:Executor": "collective_rpc(method)",
     SCHEDULER: """connector kv_cache_manager requests vllm_config
         finish_requests(request_ids, finished_status)""",
-    REQUEST: """block_hashes cache_salt client_index kv_transfer_params lora_request mm_features
+    REQUEST: """block_hashes client_index kv_transfer_params lora_request mm_features
         num_computed_tokens num_preemptions num_prompt_tokens prompt_token_ids request_id
-        sampling_params status update_block_hashes()""",
+        sampling_params status""",
     "vllm.v1.request:RequestStatus": "FINISHED_ERROR RUNNING",
     KV_MANAGER: "get_block_ids(request_id) evict_blocks(block_ids)",
     "vllm.v1.engine:EngineCoreOutputs": "outputs",

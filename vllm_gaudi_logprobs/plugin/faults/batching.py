@@ -35,17 +35,18 @@ def _batches_prompts(runner: Runner) -> bool:
 
 
 def _has_lora_or_eagle(runner: Runner) -> bool:
-    return bool(
-        runner.lora_config or (runner.speculative_config and runner.speculative_config.use_eagle())
-    )
+    """Eagle's drafter serves MTP and others too. Only n-grams are known to take a batch."""
+    drafts = runner.speculative_config
+    return bool(runner.lora_config or (drafts and drafts.method != "ngram"))
 
 
 # The LoRA masks assume exactly one prompt in each line, so merging and padding break them. Eagle's
-# drafter, which also serves MTP, assumes one prompt in each forward.
+# drafter assumes one prompt in each forward.
 LORA_AND_EAGLE = Fault(
     "batched_prefill_stops_lora_and_eagle",
     "with LoRA or Eagle, two prompts in one forward may stop the engine",
-    _CONTENTS | {RUNNER: "max_prefill_batch_size"},
+    _CONTENTS
+    | {RUNNER: "max_prefill_batch_size", "vllm.config.speculative:SpeculativeConfig": "method"},
     at_risk=lambda model: _has_lora_or_eagle(model.runner) and _batches_prompts(model.runner),
 )
 _keep_prompts_apart(LORA_AND_EAGLE, _has_lora_or_eagle)

@@ -10,7 +10,8 @@ from typing import Any
 
 from starlette.types import Message, Receive, Scope, Send
 
-from ... import ScoringError, settings
+from ... import settings
+from ...errors import ScoringError
 from ...scoring.params import ScoringParams
 from ..core.failures import ENDED_EARLY, Outputs, label_of
 from ..core.refusal import MODEL_IS_GONE, Refusal

@@ -14,9 +14,9 @@ from typing import Any
 
 from prometheus_client import Counter, Gauge
 
-from ... import __version__
 from ...log import report
 from ...scoring.failure import Failure
+from ...version import __version__
 from ..core.refusal import Refusal
 from ..patching.hooks import Call
 from ..wire.reuse_state import ReuseState

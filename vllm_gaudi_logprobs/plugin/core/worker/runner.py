@@ -1,6 +1,6 @@
 """The `HPUModelRunner` subclass: wiring only."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +21,8 @@ def subclass(base: Any) -> type:
     class PromptLogprobsRunner(base):  # type: ignore[misc]
         scoring_pipeline: Pipeline | None = None  # a pooling model has none
         model_status: ModelStatus | None = None
-        _rehearse: Callable[[Tensor, Tensor | None], None] | None = None
+        _shared_lines: Sequence[Tensor] = ()
+        _rehearse: Callable[[Any, Tensor | None], None] | None = None
 
         def load_model(self, *args: Any, **kwargs: Any) -> Any:
             result = super().load_model(*args, **kwargs)
@@ -55,6 +56,7 @@ def subclass(base: Any) -> type:
             if self.scoring_pipeline:
                 forwards, scheduled = steps.prefills(inputs), scheduler_output.num_scheduled_tokens
                 self.scoring_pipeline.expect(forwards, scheduled, self.use_merged_prefill)
+                self._shared_lines = steps.shared_lines(inputs, self)
             return inputs
 
         def _execute_model_generic(
@@ -70,12 +72,13 @@ def subclass(base: Any) -> type:
         ) -> Any:
             inputs = (token_ids, position_ids, attn_metadata, logits_indices, kv_caches)
             result = super()._execute_model_generic(*inputs, lora_logits_mask, *args, **kwargs)
+            output = result[0] if isinstance(result, tuple) else None  # a patch may return anything
             if self.scoring_pipeline:
-                self.scoring_pipeline.collect(token_ids, result[0], lora_logits_mask)
+                self.scoring_pipeline.collect(token_ids, output, lora_logits_mask)
             elif self._rehearse and attn_metadata.is_prompt:
-                self._rehearse(result[0], lora_logits_mask)
-            if self.scoring_pipeline and attn_metadata.is_prompt and steps.needs_flat_output(self):
-                return result[0].flatten(0, -2), *result[1:]
+                self._rehearse(output, lora_logits_mask)
+            if isinstance(output, Tensor) and any(it is token_ids for it in self._shared_lines):
+                return output.flatten(0, -2), *result[1:]
             return result
 
         def _get_prompt_logprobs_dict(self, *args: Any, **kwargs: Any) -> dict[str, ChunkResult]:

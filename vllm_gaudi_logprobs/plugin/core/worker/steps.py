@@ -1,6 +1,7 @@
 """Reads what a step has to score from the scheduler's output and the runner's inputs."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -42,14 +43,15 @@ def list_as_scored(chunks: list[Chunk], runner: Runner) -> None:
         listed.setdefault(chunk.req_id, chunk.scoring.k)
 
 
-def needs_flat_output(runner: Runner) -> bool:
-    """For a listed request, the runner indexes a forward's output by the request's place in it.
+def shared_lines(inputs: Any, runner: Runner) -> list[Tensor]:
+    """The token ids of the forwards that have more prompts than lines, and so need a flat output.
 
-    That raises where several prompts share one line. Eagle needs the line, but never shares it.
+    For a listed request, the runner indexes the output by the request's place in the forward.
     """
-    if not (runner.use_merged_prefill and runner.input_batch.num_prompt_logprobs):
-        return False
-    return not (runner.speculative_config and runner.speculative_config.use_eagle())
+    with suppress(AttributeError, TypeError, ValueError):  # the pipeline reports another form
+        if runner.input_batch.num_prompt_logprobs:
+            return [ids for req_ids, ids in prefills(inputs) if len(req_ids) > len(ids)]
+    return []
 
 
 def prefills(inputs: Any) -> Iterator[tuple[Sequence[str], Tensor]]:
