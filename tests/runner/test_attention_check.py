@@ -17,9 +17,13 @@ from tests.runner import probes
 from tests.runner.environment import LAZY, ON_A_CARD, SLICING, UNFUSED
 from tests.runner.events import add, limit_chunks, play, reset, scheduler_of
 from tests.runner.families import FAMILIES, assert_refused, refusing
+from tests.runner.served import metric
+from tests.runner.server import Server
+from tests.support.checks import BF16
 from tests.support.models import prompt_of
 from tests.support.recorder import Recorder
 from vllm_gaudi_logprobs import settings
+from vllm_gaudi_logprobs.cli import main
 from vllm_gaudi_logprobs.plugin.faults import attention_check
 from vllm_gaudi_logprobs.plugin.patching.fault import LoadedModel
 
@@ -39,6 +43,7 @@ KERNELS = {
     "raises": (REPORTED | {"raises on wide heads"}, [SINKS]),
     "fails late": (REPORTED | {"fails late on wide heads"}, [SINKS]),
     "keeps sinks, raises": ({"raises on wide heads"}, []),
+    "only fast": ({"has only the fast softmax"}, []),
     "no softmax": (REPORTED | {"every softmax fails on many keys"}, [SOFTMAX]),
 }
 # As Intel's launch scripts for gpt-oss have it, so that its window is left to the kernel too.
@@ -208,6 +213,17 @@ def mistral(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
+    ("fault", "refused"),
+    [("ignores masks", WINDOW), ("misreads unaligned lengths", "window_on_every_layer")],
+)
+def test_a_kernel_that_no_mend_of_windows_suits(fault, refused, mistral):
+    assert refused in mistral.run(_restart, REPORTED | {fault})[0]
+    done = mistral.play(add("a", PROMPTS["chunk"], 1), add("unscored", PROMPTS["long"], None))
+    assert_refused(done["a"], refused)
+    mistral.assert_right(done["unscored"], None)
+
+
+@pytest.mark.parametrize(
     ("fault", "faults", "off"),
     [
         (SINKS, {"ignores sinks"}, ["with_sink_keys"]),
@@ -304,6 +320,17 @@ def test_many_keys_in_latent_attention_and_with_a_flat_input(family, tmp_path):
         if family == "Qwen3-MoE":  # the runner hides the context's length from Dynamo
             engine.run(probes.compile_the_layers)
         assert_right_or_refused(engine, [], ["long"])
+
+
+def test_the_log_the_metrics_and_verify_show_the_result(tmp_path, capsys):
+    kind = "window 128, 4/2 heads of 32"
+    with Server(FAMILIES["Mistral v0.1"].build(tmp_path).path, "--enforce-eager") as server:
+        assert server.log.count(f"attention check of {kind}: mended.") == 1
+        assert metric(server, "gaudi_logprobs_attention_check", "kind", "result") == {
+            f"{kind} mended": 1
+        }
+        assert main(["verify", "--url", server.url, "--tolerance", str(BF16)]) == 0
+    assert f"attention check {kind}: mended" in capsys.readouterr().out
 
 
 def _remedies(llm, layer_types, tokens, length):

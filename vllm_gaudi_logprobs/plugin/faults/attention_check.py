@@ -69,12 +69,12 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
-    """All keys are alike but the needles, which draw the attention and have the opposite value."""
+    """All keys have the same value but the needles, which draw attention and have its opposite."""
 
     # Their positions, counted from the chunk's first token.
     needles: Callable[[Kind, Shape], Iterable[int]] = lambda kind, shape: ()
-    # The range, over the queries, of the other keys' logit above the sink.
-    logits: tuple[float, float] = (16, 16)
+    # The range, over the queries, of the lowest logit above the sink.
+    logits: tuple[float, float] = (8, 8)
     suits: Callable[[Shape], bool] = lambda shape: True
 
 

@@ -18,7 +18,7 @@ from ..patching.fault import LoadedModel
 from .attention_check import Inputs, Kind, Shape
 
 VALUE = 1 / 16  # small enough for the FP8 scale of any layer
-LEAD = 16  # a needle's logit above the other keys'; it outweighs a million of them
+LEAD = 16  # a needle's logit above any other key's
 TOLERANCE = 0.1  # times the sum of VALUE and the right output
 
 
@@ -72,25 +72,28 @@ def build(
     positions = torch.cat([torch.arange(shape.context) - context, torch.arange(shape.tokens)])
     positions[context : shape.context] = tokens
     needles = torch.tensor([*inputs.needles(kind, shape), tokens]).clamp(min=-context)
-    is_needle = torch.isin(positions.clamp(max=tokens), needles)[:, None, None]  # padding too
-
-    # Every key has the first direction of its KV head, and a needle has the second one as well.
-    directions = random(kind.kv_heads, kind.size).add(0.5) * _signs(random, kind)
-    is_first = torch.arange(kind.size) < kind.size // 2
-    directions *= math.sqrt(LEAD / (scale * kind.size / 2))  # so that queries are about as large
-    first, second = directions * is_first, directions * ~is_first
-    key = torch.where(is_needle, directions.to(dtype), first.to(dtype))
+    is_needle = torch.isin(positions.clamp(max=tokens), needles)  # padding too
     pattern = (VALUE * _signs(random, kind)).to(dtype)
-    value = torch.where(is_needle, pattern, -pattern)
+    value = torch.where(is_needle[:, None, None], pattern, -pattern)
 
+    # A KV head has three directions, each in a third of its dimensions. Every key has the first.
+    # About 16 keys in view have the second, as FP8 would round even weights to 0. Needles have all.
+    third = torch.arange(kind.size) % 3
+    directions = random(kind.kv_heads, kind.size).add(0.5) * _signs(random, kind)
+    directions *= math.sqrt(3 * LEAD / (scale * kind.size))  # so that queries are about as large
+    is_marked = positions % max(1, min(kind.reach or sum(shape), sum(shape)) // 16) == 0
+    counts = torch.where(is_needle, 3, 1 + is_marked)
+    key = (third < counts[:, None, None]) * directions.to(dtype)
+
+    # A query gives each direction a logit. Some ignore the needles, so that a wrong order shows.
     low, high = inputs.logits
-    logits = low + (high - low) * random(shape.tokens, kind.heads)
-    logits += 0 if sinks is None else sinks
-    # Some queries ignore the needles, so that queries in a wrong order show.
+    base = low + (high - low) * random(shape.tokens, kind.heads) + (0 if sinks is None else sinks)
     leads = LEAD * ((torch.arange(shape.tokens)[:, None] + torch.arange(kind.heads)) % 3 > 0)
-    units = torch.stack([it / (scale * it.square().sum(-1, True)) for it in (first, second)])
-    units = units.repeat_interleave(kind.heads // kind.kv_heads, 1)  # each gives the logit 1
-    query = torch.einsum("dth,dhs->ths", torch.stack([logits, leads.float()]), units).to(dtype)
+    logits = torch.stack([base, torch.full_like(base, LEAD / 2), leads.float()])
+    units = torch.stack([directions * (third == index) for index in range(3)])
+    units = units / (scale * units.square().sum(-1, keepdim=True))
+    units = units.repeat_interleave(kind.heads // kind.kv_heads, 1)
+    query = torch.einsum("dth,dhs->ths", logits, units).to(dtype)
 
     # The queries on both sides of where a needle comes into view, and of where it leaves.
     edges = needles[:, None] + torch.tensor([-1, 0, kind.reach - 1, kind.reach])

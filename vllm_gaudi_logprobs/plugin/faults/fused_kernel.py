@@ -17,10 +17,6 @@ FUSED: Seams = check.SEAMS | {
 UNFUSE = "Set VLLM_PROMPT_USE_FUSEDSDPA=0."
 
 
-def attention_layers(model: LoadedModel) -> list[Any]:
-    return model.of_class("HPUMLAImpl" if model.config.use_mla else "HPUAttentionImpl")
-
-
 def _dropped_cap(model: LoadedModel) -> Any:
     is_kept = model.having("logits_soft_cap")  # as by a release that has mended the fault
     return None if is_kept else model.stated("attn_logit_softcapping")
@@ -51,7 +47,7 @@ def cap_the_logits(model: LoadedModel) -> Any:
 
     # So far above the cap, a needle leads only if the cap is lost.
     inputs = Inputs(lambda kind, shape: [shape.tokens - 64], logits=(3 * cap, 3 * cap))
-    layers = attention_layers(model)
+    layers = model.of_class("HPUAttentionImpl")
     return check.adopt(model, SOFT_CAP, layers, inputs, capped, lambda layer: layer.matmul_qk)
 
 
@@ -61,7 +57,8 @@ def _has_many_keys(model: LoadedModel) -> bool:
 
 def _with_a_fast_softmax(model: LoadedModel) -> list[Any]:
     is_fast = _has_many_keys(model) and model.is_fused and not model.setting("fp32_softmax")
-    return [x for x in attention_layers(model) if not check.is_quantized(x)] if is_fast else []
+    name = "HPUMLAImpl" if is_fast and model.config.use_mla else "HPUAttentionImpl"
+    return [x for x in model.of_class(name) if not check.is_quantized(x)] if is_fast else []
 
 
 # The fused kernel's fast softmax, which the runner asks for, goes wrong where a few keys dominate.
@@ -93,11 +90,11 @@ def use_the_plain_softmax(model: LoadedModel) -> Any:
     return check.adopt(model, FAST_SOFTMAX, layers, inputs, lambda it: hooked(it, accurate_if_long))
 
 
-_AROUND_THE_SINK = Inputs(logits=(-20, 4))
+_AROUND_THE_SINK = Inputs(logits=(-24, -4))
 
 
 def _with_sinks(model: LoadedModel) -> list[Any]:
-    return [layer for layer in attention_layers(model) if layer.sinks is not None]
+    return [layer for layer in model.of_class("HPUAttentionImpl") if layer.sinks is not None]
 
 
 def _loses_sinks(model: LoadedModel) -> bool:

@@ -11,19 +11,9 @@ import torch
 
 from .faults import fail
 
-# What operators report of Gaudi software 1.24.1.
+# What operators report of Gaudi software 1.24.1. Of the other faults below, the manual states the
+# need for aligned lengths, and one operator reports the sliced keys. The rest are conceivable.
 REPORTED = frozenset({"ignores window_size", "ignores sinks", "fast softmax fails on many keys"})
-POSSIBLE = frozenset(
-    {
-        "needs aligned lengths for window_size and sinks",  # as the manual says
-        "misreads sliced keys",  # as one operator reports
-        "misreads unaligned lengths",
-        "raises on wide heads",
-        "fails late on wide heads",
-        "every softmax fails on many keys",
-        "rounds as FP8 does",
-    }
-)
 
 
 class FusedSDPA:
@@ -41,6 +31,10 @@ class FusedSDPA:
             key = key.roll(16, -2)
         if "misreads unaligned lengths" in cls.faults and not _are_aligned(query, key):
             key = key.roll(16, -2)
+        if "ignores masks" in cls.faults:
+            mask = None
+        if "has only the fast softmax" in cls.faults and mode != "fast":
+            raise RuntimeError("the kernel does not have this softmax")
         if "raises on wide heads" in cls.faults and query.shape[-1] > cls.widest_head:
             raise RuntimeError("the kernel does not take heads of this size")
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
@@ -82,7 +76,10 @@ def _attend(query, key, value, mask, is_causal, scale, mode, window=-1, sinks=No
     if sinks is not None:
         total = total + (sinks.float().view(-1, 1, 1) - largest).exp()
     inverse = 1 / total.clamp(min=1e-30)
-    return _rounded(weights @ value * inverse).to(dtype), largest, inverse
+    weights = weights * inverse
+    if "rounds as FP8 does" in faults:  # its smallest number is 2 ** -9
+        weights = (_rounded(weights) * 2**9).round() / 2**9
+    return _rounded(weights @ value).to(dtype), largest, inverse
 
 
 def _rounded(x):
