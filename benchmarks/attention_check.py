@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from vllm_gaudi_logprobs.plugin.faults import attention_probe
-from vllm_gaudi_logprobs.plugin.faults.attention_check import OLDEST, Inputs, Kind, shapes_of
+from vllm_gaudi_logprobs.plugin.faults.attention_check import shapes_of
+from vllm_gaudi_logprobs.plugin.faults.attention_inputs import OLDEST, Inputs, Kind
 
 KINDS = {
     "gpt-oss-120b": Kind(128, None, True, False, 64, 8, 64),

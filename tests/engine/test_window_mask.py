@@ -31,6 +31,8 @@ def mask(window, image):
 @pytest.mark.parametrize("built", [WINDOW, WINDOW + 1], ids=["right", "too wide"])
 def test_only_a_token_beyond_the_window_is_closed(built, image):
     class Masks:
+        gaudi_logprobs_narrows = True
+
         def _set_attn_bias_for_sliding_window(self, metadata, batch_size, seq_len, window_size):
             return SimpleNamespace(is_prompt=True, window_attn_bias=mask(built, image))
 

@@ -24,7 +24,7 @@ from tests.support.models import prompt_of
 from tests.support.recorder import Recorder
 from vllm_gaudi_logprobs import settings
 from vllm_gaudi_logprobs.cli import main
-from vllm_gaudi_logprobs.plugin.faults import attention_check
+from vllm_gaudi_logprobs.plugin.faults import attention_check, windows
 from vllm_gaudi_logprobs.plugin.patching.fault import LoadedModel
 
 pytestmark = pytest.mark.skipif(ON_A_CARD, reason="it changes the stand-in")
@@ -89,6 +89,7 @@ def _search_again(worker, faults, rank):
     _kernel().faults = faults if has_them else REPORTED
     for kernel in _kernels_of(runner):
         vars(kernel).pop("forward", None)
+    vars(runner.model.metadata_processor).pop("gaudi_logprobs_narrows", None)
     status = model_faults.search_and_mend(runner)
     runner.model_status |= {name: status[name] for name in ("unmended_faults", "attention_checks")}
     return status["unmended_faults"], status["attention_checks"]
@@ -221,6 +222,19 @@ def test_a_kernel_that_no_mend_of_windows_suits(fault, refused, mistral):
     done = mistral.play(add("a", PROMPTS["chunk"], 1), add("unscored", PROMPTS["long"], None))
     assert_refused(done["a"], refused)
     mistral.assert_right(done["unscored"], None)
+
+
+def _with_mask_ops_that_raise():
+    windows._positions = mock.Mock(side_effect=RuntimeError("the device lacks this op"))
+
+
+@pytest.mark.parametrize("family", ["Mistral v0.1", "Gemma 3"])
+def test_a_hook_on_masks_that_raises_is_taken_off(family, tmp_path):
+    with serve(family, tmp_path, before=_with_mask_ops_that_raise) as engine:
+        (fault,) = refusing(engine)
+        done = engine.play(add("a", PROMPTS["long"], 1), add("unscored", PROMPTS["long"], None))
+        assert_refused(done["a"], fault)
+        engine.assert_right(done["unscored"], None)
 
 
 @pytest.mark.parametrize(

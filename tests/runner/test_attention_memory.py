@@ -19,7 +19,7 @@ from tests.runner import probes
 from tests.runner.environment import SLICING
 from tests.runner.harness import Engine
 from vllm_gaudi_logprobs.plugin.faults import attention_probe, kernel_calls
-from vllm_gaudi_logprobs.plugin.faults.attention_check import Shape
+from vllm_gaudi_logprobs.plugin.faults.attention_inputs import Shape
 
 GIB = 2**30
 LAST, FIRST = Shape(131072 - 8192, 8192), Shape(0, 8192)

@@ -6,18 +6,17 @@ no more than it must.
 """
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from ..patching.fault import NOT_AFFECTED, Checked, Fault, LoadedModel
 from ..patching.hooks import Call
 from ..patching.seams import ATTENTION, MASKS, MODEL_CONFIG, RUNNER, RUNNER_MODULE, Seams
+from .attention_inputs import Inputs, Kind, Shape
 
 ALIGNMENT = 128  # of the lengths that a mend gives the kernel
 TILE = 2048  # the most queries that a mend gives the kernel with a mask
 FAST_KEYS = 16384  # the most keys that the kernel's fast softmax is trusted with
-OLDEST = -(2**31)  # as a needle: the prompt's first token
 
 LAYER = "vllm_gaudi.attention.backends.hpu_attn:HPUAttentionImpl"
 SEAMS: Seams = {
@@ -36,46 +35,6 @@ LATENT_SEAMS: Seams = {
     "vllm_gaudi.attention.backends.hpu_attn:HPUMLAImpl": "qk_head_dim",
     "vllm_gaudi.extension.ops": "prompt_attention",
 }
-
-
-class Kind(NamedTuple):
-    """What one attention layer of a model can have and another lack."""
-
-    window: int | None
-    chunk: int | None  # as in Llama 4, where a token sees only its own part of the prompt
-    has_sinks: bool
-    is_quantized: bool
-    heads: int
-    kv_heads: int
-    size: int
-
-    @property
-    def reach(self) -> int:
-        """The most keys that a token sees, or 0 if it sees all."""
-        return self.window or self.chunk or 0
-
-    def __str__(self) -> str:
-        span = f"{'window' if self.window else 'chunk'} {self.reach}" if self.reach else "full"
-        features = ", sinks" * self.has_sinks + ", FP8" * self.is_quantized
-        return f"{span}{features}, {self.heads}/{self.kv_heads} heads of {self.size}"
-
-
-class Shape(NamedTuple):
-    """A prefill's padded lengths."""
-
-    context: int
-    tokens: int
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """All keys have the same value but the needles, which draw attention and have its opposite."""
-
-    # Their positions, counted from the chunk's first token.
-    needles: Callable[[Kind, Shape], Iterable[int]] = lambda kind, shape: ()
-    # The range, over the queries, of the lowest logit above the sink.
-    logits: tuple[float, float] = (8, 8)
-    suits: Callable[[Shape], bool] = lambda shape: True
 
 
 def is_quantized(layer: Any) -> bool:
@@ -157,18 +116,28 @@ def adopt(
     mend: Callable[[Call], Call],
     part: Callable[[Any], Any] = lambda layer: layer.fused_scaled_dot_product_attention,
 ) -> Any:
-    """Mends the forward of that part of each layer, and takes the mend off unless it passes.
+    """Mends the forward of that part of each layer, and keeps the mend only if it passes."""
+    originals = {part(layer): part(layer).forward for layer in layers}
+    for module, forward in originals.items():
+        module.forward = mend(forward)
 
-    Returns what a fault's `mend` hook returns.
-    """
-    originals, is_kept = {part(layer): part(layer).forward for layer in layers}, False
-    try:
+    def take_off() -> None:
         for module, forward in originals.items():
-            module.forward = mend(forward)
+            module.forward = forward
+
+    return keep_or_take_off(model, fault, layers, inputs, take_off)
+
+
+def keep_or_take_off(
+    model: LoadedModel, fault: Fault, layers: list[Any], inputs: Inputs, take_off: Call
+) -> Any:
+    """Checks a mend that is on. Returns what a fault's `mend` hook returns."""
+    is_kept = False
+    try:
         is_kept = passes(model, fault, layers, inputs)
     finally:
-        for module, forward in () if is_kept else originals.items():
-            module.forward = forward
+        if not is_kept:
+            take_off()
     return is_kept or (passes(model, fault, layers, inputs, is_mended=False) and NOT_AFFECTED)
 
 

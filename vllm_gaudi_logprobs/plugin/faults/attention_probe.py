@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...scoring.device import Execution
 from ..patching.fault import LoadedModel
-from .attention_check import Inputs, Kind, Shape
+from .attention_inputs import Inputs, Kind, Shape
 
 VALUE = 1 / 16  # small enough for the FP8 scale of any layer
 LEAD = 16  # a needle's logit above any other key's

@@ -7,7 +7,8 @@ from ..patching.fault import FIELD_REPORTS, Fault, LoadedModel
 from ..patching.hooks import Call
 from ..patching.seams import MODEL_CONFIG, Seams
 from . import attention_check as check
-from .attention_check import LAYER, OLDEST, Inputs, Kind, Shape
+from .attention_check import LAYER
+from .attention_inputs import OLDEST, Inputs, Kind, Shape
 
 KERNEL = "vllm_gaudi.extension.utils:ModuleFusedSDPA"
 FUSED: Seams = check.SEAMS | {

@@ -12,7 +12,8 @@ from ..patching.fault import PULLS, Fault, LoadedModel, NoSuchLayer
 from ..patching.hooks import Call
 from ..patching.seams import ATTENTION, MASKS, RUNNER, RUNNER_MODULE, ModelConfig
 from . import attention_check as check
-from .attention_check import LAYER, OLDEST, Inputs, Kind, Shape
+from .attention_check import LAYER
+from .attention_inputs import OLDEST, Inputs, Kind, Shape
 from .fused_kernel import FUSED, KERNEL, UNFUSE
 
 
@@ -168,21 +169,31 @@ def _with_a_window_mask(metadata: Any, window: int) -> Any:
 
 _MASK_SEAMS = {
     RUNNER_MODULE: "custom_tuple_replace(obj, typename)",
-    RUNNER: "interleaved_sliding_window",
+    f"{RUNNER_MODULE}:HpuModelAdapter": "metadata_processor",
+    RUNNER: "interleaved_sliding_window model",
     ATTENTION: "attn_bias window_attn_bias window_block_list",
     LAYER: "sliding_window",
 }
 
 
 def _confirm_by_the_check(fault: Fault) -> None:
-    """A hook on the runner's masks may match nothing in a release that we have never seen."""
+    """A hook on the runner's masks may match nothing, or raise, in a release or on a card."""
+
+    @fault.assign(MASKS, "gaudi_logprobs_narrows")
+    def switch_on(owner: type) -> bool:
+        """Adds the switch with which the start-up check takes the hooks on masks off."""
+        return True
 
     @fault.mend(LAYER, "forward")
-    def confirm(model: LoadedModel) -> bool:
-        """Changes nothing, and checks at start-up that the masks are right."""
+    def confirm(model: LoadedModel) -> Any:
+        """Checks at start-up that the masks are right, and otherwise leaves them to the runner."""
         is_kernel_right = SIZE_IGNORED.name not in model.unmended
         inputs = Inputs(_edges, suits=lambda shape: shape.context > 0 or is_kernel_right)
-        return check.passes(model, fault, _local_layers(model), inputs)
+
+        def take_off() -> None:
+            model.runner.model.metadata_processor.gaudi_logprobs_narrows = False
+
+        return check.keep_or_take_off(model, fault, _local_layers(model), inputs, take_off)
 
 
 # If every layer has a sliding window, the runner builds no mask for it. The layers then drop the
@@ -207,7 +218,10 @@ _confirm_by_the_check(EVERY_LAYER)
 def with_window(call: Call, masks: Any) -> Any:
     """Builds the window's mask if there is a causal mask alone."""
     result, window = call(), masks.sliding_window
-    if not window or not result.is_prompt or result.attn_bias is None:
+    if (
+        not (window and masks.gaudi_logprobs_narrows and result.is_prompt)
+        or result.attn_bias is None
+    ):
         return result
     return _with_a_window_mask(result, window) if result.window_attn_bias is None else result
 
@@ -222,7 +236,8 @@ def _lacks_context(metadata: Any, mask: Any) -> bool:
     return causal is not None and mask.shape[-1] == mask.shape[-2] < causal.shape[-1]
 
 
-# Without the fused attention kernel, a local mask has no columns for earlier chunks.
+# Without the fused attention kernel, a local mask has no columns for earlier chunks. These hooks
+# act only where the engine would stop, so they stay on even if the check fails.
 UNFUSED = Fault(
     "window_stops_unfused_attention",
     "with local attention and VLLM_PROMPT_USE_FUSEDSDPA=0, a long prompt stops the engine",
@@ -284,7 +299,7 @@ def narrow(
     """Closes the keys beyond the window. A mask that is right already stays as it is."""
     result = call()
     mask = result.window_attn_bias if result is not None and result.is_prompt else None
-    if mask is not None and mask.shape[-1] > seq_len:
+    if mask is not None and mask.shape[-1] > seq_len and masks.gaudi_logprobs_narrows:
         queries, keys = _positions(mask)
         mask.masked_fill_(keys <= queries - window_size, -math.inf)
     return result
