@@ -56,7 +56,7 @@ KNOWN |= {"call_soon_threadsafe", "f_back", "f_globals", "func"}  # of asyncio, 
 KNOWN |= {"cls", "user_middleware"}  # of Starlette
 # These are ours, on upstream's objects.
 KNOWN |= {"gaudi_logprobs_narrows"}
-KNOWN |= {"score_keeper", "scoring_pipeline", "_rehearse", "model_status"}
+KNOWN |= {"score_keeper", "scoring_pipeline", "_rehearse", "_shared_lines", "model_status"}
 # No class defines these. If they move, only scoring requests get an error, or the gather no vote.
 KNOWN |= {"engine_client", "openai_serving_completion", "openai_serving_models"}
 KNOWN |= {"compute_logits", "_gather_logits"}
