@@ -4,7 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import transformers
 from transformers.models.auto import modeling_auto
@@ -56,7 +56,6 @@ class Case:
 
 
 MROPE = rope("default", mrope_section=[4, 6, 6])
-FOUR_TIMES = {"intermediate_size": 512}  # vLLM takes this for granted
 LATENT = {"num_key_value_heads": 4}
 DEEPSEEK = LATENT | BIASED
 HUNYUAN = {"use_qk_norm": True}
@@ -96,7 +95,7 @@ _OVERRIDES = {
     "minicpm3": LATENT,
     "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
     "paddleocr_vl": MROPE,
-    "phi": FOUR_TIMES | {"num_key_value_heads": 4},
+    "phi": {"intermediate_size": 512, "num_key_value_heads": 4},
     "qwen3_5": QWEN_3_5,
     "qwen3_5_moe": QWEN_3_5,
     "qwen3_vl": MROPE,
@@ -122,6 +121,7 @@ _ORIGINAL = {"original_max_position_embeddings": 512}  # more than a long prompt
 LONGROPE = (
     rope("longrope", short_factor=[1.0] * 16, long_factor=[4.0] * 16, **_ORIGINAL) | _ORIGINAL
 )
+_PHI_MOE_ROPE = rope("longrope", **LONGROPE["rope_parameters"], short_mscale=1.25, long_mscale=1.25)
 _YARN = functools.partial(rope, "yarn", factor=16.0, **SHORT)
 MINISTRAL_3 = _YARN(mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.1)
 # vLLM turns Mistral's params.json into these. transformers' DeepSeek has no such scale, so there it
@@ -147,6 +147,7 @@ CASES |= {
     "deepseek_v3 with Mistral Large 3's scale": Case("deepseek_v3", DEEPSEEK, saved=FAR_SCALE),
     "qwen3 with YaRN": Case("qwen3", _YARN()),
     "phi3 with LongRoPE": Case("phi3", LONGROPE),
+    "phimoe with LongRoPE": replace(CASES["phimoe"], settings=PHI_MOE | _ORIGINAL | _PHI_MOE_ROPE),
     "qwen3_next with large blocks": Case(
         "qwen3_next", {"linear_key_head_dim": 128, "linear_value_head_dim": 160}
     ),

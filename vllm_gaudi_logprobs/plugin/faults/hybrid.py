@@ -1,6 +1,5 @@
 """Faults of hybrid models, which have recurrent layers beside their attention layers."""
 
-import sys
 from typing import Any
 
 from ..patching.fault import PULLS, Fault
@@ -9,7 +8,6 @@ from ..patching.seams import (
     MODEL_CONFIG,
     REQUEST,
     RUNNER,
-    RUNNER_MODULE,
     SCHEDULER,
     Request,
     Runner,
@@ -90,10 +88,7 @@ LARGE_KERNEL_BLOCKS = Fault(
     {
         MODEL_CONFIG: "is_hybrid",
         RUNNER: "attn_block_size block_size",
-        RUNNER_MODULE: "prepare_kernel_block_sizes",
-        "vllm.v1.kv_cache_interface": "AttentionSpec",
-        "vllm.v1.kv_cache_interface:KVCacheConfig": "kv_cache_groups",
-        "vllm.v1.kv_cache_interface:KVCacheGroupSpec": "kv_cache_spec",
+        "vllm.v1.worker.utils": "select_common_block_size(kv_manager_block_size)",
     },
     upstream=f"{PULLS}1986",
     at_risk=lambda model: model.config.is_hybrid and model.model_type != "granitemoehybrid",
@@ -103,20 +98,15 @@ LARGE_KERNEL_BLOCKS = Fault(
 @LARGE_KERNEL_BLOCKS.around(RUNNER, "initialize_kv_cache")
 def split_into_the_runners_blocks(call: Call, runner: Runner) -> None:
     """Keeps a hybrid model's kernel blocks at the size in which the runner counts its context."""
-    from vllm.v1.kv_cache_interface import AttentionSpec
+    import vllm.v1.worker.utils as utils
 
-    module = sys.modules[RUNNER_MODULE]
-    choose = module.prepare_kernel_block_sizes
+    select, own = utils.select_common_block_size, runner.block_size
 
-    def choose_small(config: Any, *args: Any, **kwargs: Any) -> list[int]:
-        sizes: list[int] = choose(config, *args, **kwargs)
-        for index, group in enumerate(config.kv_cache_groups[: len(sizes)]):
-            spec, own = group.kv_cache_spec, runner.block_size
-            if isinstance(spec, AttentionSpec) and own % sizes[index] and not spec.block_size % own:
-                sizes[index] = own
-        return sizes
+    def select_small(kv_manager_block_size: int, *args: Any, **kwargs: Any) -> Any:
+        size = select(kv_manager_block_size, *args, **kwargs)
+        return own if own % size and not kv_manager_block_size % own else size
 
-    with shadowed(module, "prepare_kernel_block_sizes", choose_small):
+    with shadowed(utils, "select_common_block_size", select_small):
         call()
     if runner.block_size % runner.attn_block_size:
         LARGE_KERNEL_BLOCKS.give_up(runner)

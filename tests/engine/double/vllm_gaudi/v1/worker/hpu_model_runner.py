@@ -241,9 +241,6 @@ class HPUModelRunner:
         return padded
 
 
-def prepare_kernel_block_sizes(): ...
-
-
 class HPUAttentionMetadataProcessor:
     prefill_use_fusedsdpa = True
     sliding_window = interleaved_sliding_window = None
