@@ -140,6 +140,7 @@ CASES |= {
     "llama with dynamic RoPE": Case(
         "llama", rope("dynamic", factor=2.0) | {"max_position_embeddings": 600}
     ),
+    "llama4_text, unfused": Case("llama4_text", env=UNFUSED),
     "mistral3 with Ministral 3": Case(
         "mistral3", shrunk("ministral3") | {"model_type": "ministral3"}
     ),
