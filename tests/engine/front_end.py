@@ -1,6 +1,7 @@
 """vLLM's whole API server on loopback, around an engine core that makes its scores up."""
 
 import asyncio
+import copy
 import http.client
 import json
 import pkgutil
@@ -64,9 +65,10 @@ class Core:
 
     async def pause_scheduler_async(self, **options):
         """As in the mode "abort"."""
-        ends = [
-            EngineCoreOutput(name, [], finish_reason=FinishReason.ABORT) for name in self.running
-        ]
+        await self.end_all(FinishReason.ABORT)
+
+    async def end_all(self, reason):
+        ends = [EngineCoreOutput(name, [], finish_reason=reason) for name in self.running]
         await self.abort_requests_async(list(self.running))
         self._outputs.put_nowait(EngineCoreOutputs(outputs=ends))
 
@@ -129,6 +131,10 @@ class Core:
         return ids, scores.astype(np.float32), ranks
 
 
+class _TakesImages(ModelConfig):
+    is_multimodal_model = True
+
+
 class FrontEnd:
     def __init__(self, port, app, loop, connections):
         self.port, self.app, self._loop, self._connections = port, app, loop, connections
@@ -138,6 +144,11 @@ class FrontEnd:
     def run(self, coroutine):
         """In the server's event loop."""
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(60)
+
+    def take_images(self):
+        """Only the plugin takes the model for a multimodal one."""
+        self.engine.model_config = copy.copy(self.engine.model_config)
+        self.engine.model_config.__class__ = _TakesImages
 
     def connect(self):
         """Little fits in this socket's buffer."""

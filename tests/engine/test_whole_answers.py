@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 from vllm import LLM, SamplingParams
 from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine import FinishReason
 
 from tests.engine.front_end import (
     CHAT,
@@ -53,9 +54,9 @@ def scored_requests(stream=False):
     ]
 
 
-def errors_of(clients):
+def errors_of(clients, status=503):
     responses = [client.getresponse() for client in clients]
-    assert [response.status for response in responses] == [503] * len(clients)
+    assert [response.status for response in responses] == [status] * len(clients)
     return [json.load(response)["error"] for response in responses]
 
 
@@ -75,6 +76,16 @@ def test_a_pause_before_the_scores_gives_503_on_every_route(start, stream):
     assert all("ended early (abort). Send it again." in error["message"] for error in errors)
     assert VLLM < (0, 26) or errors[-1]["type"] == "ServiceUnavailableError"
     assert json.load(unscored.getresponse())["choices"][0]["finish_reason"] == "abort"
+
+
+def test_an_error_of_vllms_own_before_the_scores_gives_500_on_every_route(start):
+    """vLLM ends a request so if its grammar does not compile, or its KV blocks do not load."""
+    front = start(program=with_the_array_route)
+    front.core.tokens_allowed = lambda request: 0
+    clients = [front.send(path, **body) for path, body in scored_requests()]
+    wait_until(lambda: len(front.core.running) == len(clients))
+    front.run(front.core.end_all(FinishReason.ERROR))
+    assert all("gets no prompt logprobs" in error["message"] for error in errors_of(clients, 500))
 
 
 @pytest.mark.parametrize("kind", [RequestOutputKind.FINAL_ONLY, RequestOutputKind.DELTA])

@@ -12,6 +12,7 @@ Outputs = AsyncGenerator[Any, None]  # of vLLM's `RequestOutput`
 
 # A pause, a sleep or a shutdown aborts a request. Scores come with a sample's first token.
 ENDED_EARLY = "The request ended early (abort). Send it again."
+_ENDED_BY_VLLM = "The request gets no prompt logprobs: vLLM ended it with an error. See its log."
 
 
 def raise_after_the_batch(call: Call, llm: Any) -> Any:
@@ -63,6 +64,6 @@ def _cause(output: Any, scored_samples: Collection[int] = ()) -> str | None:
         if sample.finish_reason == "error" and isinstance(sample.stop_reason, str):
             return sample.stop_reason
         has_scores = sample.token_ids or sample.index in scored_samples
-        if sample.finish_reason == "abort" and not has_scores:
-            return ENDED_EARLY
+        if sample.finish_reason in ("abort", "error") and not has_scores:
+            return ENDED_EARLY if sample.finish_reason == "abort" else _ENDED_BY_VLLM
     return None
