@@ -9,7 +9,6 @@ import tracemalloc
 
 import pytest
 from vllm import SamplingParams
-from vllm.config import ModelConfig
 from vllm.logprobs import Logprob
 
 from tests.engine.front_end import (
@@ -185,8 +184,7 @@ def test_a_request_whose_model_is_swapped_while_it_waits_is_refused(start):
 def test_a_prompt_that_may_have_images_waits_before_it_is_rendered(start, monkeypatch, path):
     """Rendering notes an image as sent, so nothing may come between that and the engine."""
     front, rendered = start(), []
-    front.engine.model_config = copy.copy(front.engine.model_config)
-    front.engine.model_config.__class__ = TakesImages
+    front.take_images()
     models = front.app.state.openai_serving_models  # asked before a prompt is rendered
     monkeypatch.setattr(models, "is_base_model", lambda name: rendered.append(name) or True)
     ask = {"prompt_logprobs": 100, "max_tokens": 1}
@@ -199,14 +197,8 @@ def test_a_prompt_that_may_have_images_waits_before_it_is_rendered(start, monkey
     assert not rendered
     first.close()
     response = second.getresponse()
-    assert (
-        rendered and pending() == 298 * (8 * 101 + 4) + 100 * 100
-    )  # what it needs, now that this is known
+    assert rendered and pending() == 298 * (8 * 101 + 4) + 100 * 100  # its real size
     assert len(json.load(response)["prompt_logprobs"]) == 299
-
-
-class TakesImages(ModelConfig):
-    is_multimodal_model = True
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -237,16 +237,110 @@ def test_a_text_that_is_not_yet_tokenized_is_charged_too(start):
     assert json.load(client.getresponse()) == [4]
 
 
-def test_a_task_does_not_wait_for_its_own_reservation(start):
+def large(engine, name):
+    """It takes more than the whole budget."""
+    params = SamplingParams(prompt_logprobs=900, max_tokens=1)
+    return engine.generate({"prompt_token_ids": PROMPT}, params, name)
+
+
+async def twice_and_in_tasks(engine):
+    """The ids of four large prompts."""
+    seen = [await score(engine, k=900), await score(engine, k=900)]
+    return seen + await asyncio.gather(*(score(engine, k=900, name=name) for name in "ab"))
+
+
+def test_a_route_does_not_wait_for_a_prompt_that_it_has_yet_to_read(start):
     front = start()
 
     @front.app.post("/nested")
     async def nested():
-        params = SamplingParams(prompt_logprobs=900, max_tokens=1)
-        outer = front.engine.generate({"prompt_token_ids": PROMPT}, params, "outer")
-        return [await score(front.engine, k=900) async for _ in outer]
+        prompts = [large(front.engine, name) for name in ("first", "second")]
+        return [await twice_and_in_tasks(front.engine) for it in prompts async for _ in it]
 
-    assert front.post("/nested").json() == [PROMPT[1:]]
+    assert front.post("/nested").json() == [[PROMPT[1:]] * 4] * 2
+
+
+def test_a_route_that_has_its_scores_holds_up_no_other_request(start):
+    front = start()
+
+    @front.app.post("/calling")
+    async def calling():
+        async for _ in large(front.engine, "first"):
+            await asyncio.to_thread(assert_served, front)
+
+    assert front.post("/calling").ok
+
+
+@pytest.mark.parametrize("tokens", [[30], [30, 31]])
+def test_a_subclass_that_scores_a_text_between_events(start, tokens):
+    front, seen = start(), []
+    serving = front.app.state.openai_serving_completion
+    original = type(serving).completion_stream_generator
+
+    async def guarded(self, *args, **kwargs):
+        async for event in original(self, *args, **kwargs):
+            seen.append(await score(self.engine_client, k=900))
+            yield event
+
+    serving.__class__ = type("Mine", (type(serving),), {"completion_stream_generator": guarded})
+    answer = front.post(COMPLETIONS, **echo(*tokens, length=20, stream=True))
+    assert answer.text.count('"top_logprobs":[null,{') == len(tokens) == len(seen) - 1
+
+
+def test_a_subclass_that_scores_in_tasks_before_a_chat_that_may_have_images(start):
+    front, seen = start(), []
+    front.take_images()
+    serving = front.app.state.openai_serving_chat
+    original = type(serving).render_chat_request
+
+    async def scoring_first(self, *args):
+        seen.extend(await asyncio.create_task(twice_and_in_tasks(self.engine_client)))
+        return await original(self, *args)
+
+    serving.__class__ = type("Mine", (type(serving),), {"render_chat_request": scoring_first})
+    assert front.post(CHAT, messages=MESSAGES, prompt_logprobs=1, max_tokens=1).ok
+    assert seen == [PROMPT[1:]] * 4
+
+
+def test_a_route_that_runs_in_a_thread(start):
+    front = start()
+
+    async def read(outputs):
+        return [ids_in(output.prompt_logprobs) async for output in outputs]
+
+    @front.app.post("/sync")
+    def sync():
+        return front.run(read(large(front.engine, "own")))
+
+    assert front.post("/sync").json() == [PROMPT[1:]]
+
+
+def test_a_prompt_that_starts_after_its_request_leaves_no_reservation(start):
+    front, prompts = start(), []
+
+    @front.app.post("/later")
+    async def later():
+        prompts.extend(large(front.engine, name) for name in ("read", "never read"))
+
+    async def read():
+        return [ids_in(output.prompt_logprobs) async for output in prompts[0]]
+
+    assert front.post("/later").ok
+    settle()
+    assert front.run(read()) == [PROMPT[1:]] and not pending()
+
+
+def test_a_route_is_refused_too_many_entries_and_may_ask_again_for_less(start):
+    """From vLLM 0.30 on, such a prompt is processed in a thread, outside the request's context."""
+    front = start(MAX_ENTRIES="70")
+
+    @front.app.post("/again")
+    async def again():
+        with pytest.raises(ValueError, match="MAX_ENTRIES is 70"):
+            await score(front.engine, k=99)
+        return await score(front.engine)
+
+    assert front.post("/again").json() == PROMPT[1:]
 
 
 @pytest.mark.parametrize("is_chat", [False, True])

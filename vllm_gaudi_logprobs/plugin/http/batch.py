@@ -25,6 +25,10 @@ from .prefetch import Prefetched
 _OBJECT_BYTES = 1060  # what vLLM's own code takes for one entry, by the time that it is JSON
 _SHUTTING_DOWN = "The server is shutting down. Send the request again."
 
+# The batches with too many entries, by the request id and the `id` of the params of each prompt
+# that vLLM is processing. Later vLLMs do that in a thread, which has no context variables.
+too_large: dict[tuple[str, int], "Batch"] = {}
+
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
@@ -59,7 +63,7 @@ class Prompt:
 
     @property
     def may_wait(self) -> bool:
-        """Rendering notes an image as sent, and the engine must then get it in the same order."""
+        """Rendering notes an image as sent, so the engine must get prompts in that same order."""
         if isinstance(self.inputs, dict):
             return self.inputs.get("type") not in ("multimodal", "enc_dec")
         return isinstance(self.inputs, str | list)
@@ -68,8 +72,9 @@ class Prompt:
 class Batch:
     """The prompts for which one task has called `generate` before it starts any, such as a list.
 
-    Here vLLM builds an object for each entry, and the reservation ends once the caller has them
-    all. A subclass keeps the scores as arrays, until it has sent them.
+    Here vLLM builds an object for each entry. The reservation ends as the last prompt's scores go
+    to the caller, since a program may then wait for another scored request. A subclass keeps the
+    scores as arrays, and keeps the reservation until it has sent them.
     """
 
     def __init__(self, is_streamed: bool = False) -> None:
@@ -79,22 +84,22 @@ class Batch:
         self.generates = False
         self.may_wait = True
         self.is_started = False
-        self.is_released = False
         self.on_release: Callable[[Batch], None] = lambda batch: None
         self.streams: list[Prefetched] | None = None  # if prompts are to run ahead of the reader
         self._nbytes = 0
         self._reservation: Reservation | None = None
         self._unread: set[Prompt] = set()
         self._is_held_until_sent = False
-        self._is_refused = False
+        self._is_refused = self._is_released = False
 
     @functools.cached_property
     def max_entries(self) -> int:
         return settings.max_object_entries()
 
     @property
-    def is_too_large(self) -> bool:
-        return self.entries > self.max_entries
+    def is_held_until_read(self) -> bool:
+        """The scores of a streamed list pile up while its client is slow."""
+        return self.is_streamed and len(self.request_ids) > 1
 
     def row_bytes(self, scoring: ScoringParams) -> int:
         return scoring.row_bytes + (scoring.k + 1) * _OBJECT_BYTES
@@ -115,7 +120,7 @@ class Batch:
         return stream.read()
 
     async def wait_for_room(self, engine: Any, nbytes: int) -> None:
-        """If the batch has its reservation already, that only takes the new size."""
+        """If the batch has a reservation already, that reservation is resized."""
         if self._reservation is None:
             self._reservation = budget().reserve(nbytes, self.generates, self.may_wait)
         reservation, model = self._reservation, engine.model_config
@@ -134,7 +139,7 @@ class Batch:
             budget().resize(self._reservation, nbytes)
 
     def release(self) -> None:
-        self.is_released = True
+        self._is_released = True
         self.on_release(self)
         if self._reservation:
             budget().release(self._reservation)
@@ -152,14 +157,18 @@ class Batch:
     def _on_read(self, prompt: Prompt) -> None:
         """The caller has taken the prompt's scores, or never will."""
         self._unread.discard(prompt)
-        if not (self._unread or self._is_held_until_sent):
+        # A program may start a prompt after its HTTP request has ended, and released the batch.
+        if self._is_released or not (self._unread or self._is_held_until_sent):
             self.release()
 
     async def _serve(self, outputs: Outputs, engine: Any, prompt: Prompt, index: int) -> Outputs:
         self.is_started, has_scores = True, False
+        key = (prompt.request_id, id(prompt.params))
         try:
             async with aclosing(outputs):
-                if not self.is_too_large:  # or it would hold up the queue only to be refused
+                if self.entries > self.max_entries:
+                    too_large[key] = self  # it does not hold up the queue only to be refused
+                else:
                     await self.wait_for_room(engine, self._nbytes)
                 async for output in outputs:
                     is_first = not has_scores and any(it.token_ids for it in output.outputs)
@@ -167,14 +176,18 @@ class Batch:
                         has_scores = True
                         _count(prompt, output)
                     await self._on_output(prompt, output)
+                    is_done = is_first if self.is_streamed else output.finished
+                    if is_done and not self.is_held_until_read:
+                        self._on_read(prompt)
                     yield output
-                    if is_first and self.is_streamed:
+                    if is_done:
                         self._on_read(prompt)
         except Refusal as refusal:
             raise self._counted(refusal) from None
         except ScoringError as error:
             raise self._with_its_status(error, index) from None
         finally:
+            too_large.pop(key, None)
             self._on_read(prompt)
 
     def _with_its_status(self, error: ScoringError, index: int) -> Exception:

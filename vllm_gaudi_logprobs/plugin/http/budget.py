@@ -15,7 +15,7 @@ _arrivals = itertools.count()
 @dataclass(eq=False)
 class Reservation:
     nbytes: int
-    generates: bool  # its request goes on to generate, which may take minutes
+    generates: bool  # its request goes on to generate
     arrival: int = field(default_factory=lambda: next(_arrivals))
     wait_is_over: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -33,7 +33,10 @@ class _Load:
         self._scoring_bytes += 0 if reservation.generates else reservation.nbytes
 
     def leaves_room_for(self, reservation: Reservation, max_bytes: int) -> bool:
-        """One that exceeds the budget runs alone. One that only scores waits for no generation."""
+        """A request that exceeds the whole budget runs alone.
+
+        A request that only scores never waits for one that generates, which may take minutes.
+        """
         waited_for = self.nbytes if reservation.generates else self._scoring_bytes
         return not waited_for or self.nbytes + reservation.nbytes <= max_bytes
 
@@ -68,9 +71,9 @@ class Budget:
         self._admit_those_that_fit()
 
     def _admit_those_that_fit(self) -> None:
-        """Requests that only score may pass the first that waits, while earlier ones block it.
+        """Requests that only score may pass the queue's head while older requests block the head.
 
-        After that it waits only for those that have passed it already, so it cannot starve.
+        Once only younger requests block the head, no more may pass, so the head cannot starve.
         """
         max_bytes = settings.load().max_pending_mb * 2**20
         load, is_passing = _Load(self._admitted), False

@@ -32,7 +32,7 @@ HTTP = Feature(
         MODEL_CONFIG: "max_model_len get_vocab_size()",
         SAMPLING_PARAMS: "max_tokens n prompt_logprobs",
         "vllm.exceptions": "VLLMValidationError",
-        "vllm.outputs:RequestOutput": "num_cached_tokens outputs",
+        "vllm.outputs:RequestOutput": "finished num_cached_tokens outputs",
         "vllm.outputs:CompletionOutput": "token_ids",
     },
 )

@@ -10,7 +10,7 @@ from ..core.refusal import Refusal
 from ..patching.hooks import Call
 from ..wire import array_route
 from ..wire.extra_args import scoring_params_of
-from .batch import Prompt
+from .batch import Prompt, too_large
 from .request import current_request
 
 
@@ -20,21 +20,16 @@ def generate(call: Call, engine: Any, prompt: Any, sampling_params: Any, request
     scoring = request and scoring_params_of(sampling_params, engine.model_config.get_vocab_size())
     if not (request and scoring):
         return call()
-    batch = request.batch_in_hand()
-    outputs = batch.add(call(), engine, Prompt(request_id, prompt, sampling_params, scoring))
-    if batch.is_too_large:
-        request.too_large.add(batch)
-    return outputs
+    scored = Prompt(request_id, prompt, sampling_params, scoring)
+    return request.batch_in_hand().add(call(), engine, scored)
 
 
-def limit_entries(call: Call, processor: Any, request_id: str) -> Any:
+def limit_entries(call: Call, processor: Any, request_id: str, prompt: Any, params: Any) -> Any:
     """Refuses each prompt of a batch that has too many entries.
 
     Only here, once the prompt is processed, can a refusal hand its images over to the engine.
     """
-    request = current_request()
-    too_large = request.too_large if request else ()
-    if not (batch := next((it for it in too_large if request_id in it.request_ids), None)):
+    if not (batch := too_large.get((request_id, id(params)))):
         return call()
     try:
         processed = call()

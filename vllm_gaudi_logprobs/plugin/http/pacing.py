@@ -27,7 +27,7 @@ class Stalled(Exception):
 async def paced(steps: Iterator[T]) -> AsyncIterator[T]:
     """Lets the event loop run after each few milliseconds of work.
 
-    Only one answer is resumed in each round of the loop, so many together stall nobody either.
+    Only one answer is resumed in each round of the loop, however many are being written.
     """
     worked, resumed = 0.0, time.perf_counter()
     for step in steps:

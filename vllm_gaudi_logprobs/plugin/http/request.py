@@ -1,10 +1,8 @@
 """The HTTP request that a hook is running for, from its first byte to its answer's last."""
 
-import asyncio
 import json
 from contextvars import ContextVar
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -13,29 +11,32 @@ from ..patching.hooks import Call
 from . import metrics, pacing
 from .batch import Batch
 
+# The batches that the running task has opened, after those of the tasks that started it.
+_opened: ContextVar[tuple[Batch, ...]] = ContextVar("opened_batches", default=())
+
 
 class HttpRequest:
     def __init__(self, send: Send) -> None:
         self.answer: Batch | None = None  # the prompts that vLLM's own route answers with
-        self.too_large: set[Batch] = set()
         self.is_over = False
         self._send = send
         self._batches: set[Batch] = set()  # those that are not released
-        self._latest: WeakKeyDictionary[Any, Batch] = WeakKeyDictionary()  # each task's
         self._is_event_stream = False
 
     def open(self, batch: Batch) -> None:
         """The next prompts of the running task go into this batch."""
-        task = asyncio.current_task()
-        # A task that still holds a reservation would wait for itself.
-        batch.may_wait = self._latest.get(task) not in self._batches
+        # A batch must not wait for a reservation that ends only after the batch's own caller goes
+        # on. That is one of this task or of a task that started it, or one of a stream, whose
+        # reader runs in another task.
+        held = [it for it in _opened.get() if it in self._batches]
+        batch.may_wait = not (held or any(it.is_held_until_read for it in self._batches))
         batch.on_release = self._batches.discard
         self._batches.add(batch)
-        self._latest[task] = batch
+        _opened.set((*held, batch))
 
     def batch_in_hand(self) -> Batch:
-        batch = self._latest.get(asyncio.current_task())
-        if batch is None or batch.is_started or batch.is_released:
+        batch = next(reversed(_opened.get()), None)
+        if batch is None or batch.is_started or batch not in self._batches:
             self.open(batch := Batch())
         return batch
 

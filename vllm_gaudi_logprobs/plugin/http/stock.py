@@ -29,7 +29,7 @@ def is_vllms_own_route(serving: Any, raw_request: Any) -> bool:
 
 
 def _modules_on_the_way(serving: Any, raw_request: Any) -> Iterator[str]:
-    """The caller stops at the first that is foreign, so each step may rely on those before it."""
+    """The caller stops at the first foreign module, so a step may rely on the steps before it."""
     frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == _OURS:
         frame = frame.f_back

@@ -41,8 +41,8 @@ class JsonAnswer(Batch):
         self._echo_as_ids = _echo_as_ids(serving, body)
         self._secret = secrets.token_hex(16)
         self._placeholders: list[_Placeholder] = []
-        self._unsent: Counter[PromptScores] = Counter()  # how often each is still to be written
-        self._sizes: dict[PromptScores, int] = {}  # each one's part of the reservation
+        self._unsent: Counter[PromptScores] = Counter()  # writes still due for each prompt
+        self._sizes: dict[PromptScores, int] = {}  # each prompt's part of the reservation
         self._held: list[Message] = []
 
     @functools.cached_property
@@ -177,7 +177,7 @@ def _echo_as_ids(serving: Any, body: Any) -> bool | None:
 
 
 def _joined(parts: Parts) -> Parts:
-    """Joins small parts, since each write has a cost, and cuts large ones, as it has a deadline."""
+    """Joins small parts and cuts large ones, since each write has a cost and a deadline."""
     held = b""
     with closing(parts):
         for part in parts:
