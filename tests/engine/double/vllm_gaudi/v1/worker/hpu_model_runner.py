@@ -68,7 +68,10 @@ class HPUModelRunner:
     def get_model(self):
         model = self._model
         return SimpleNamespace(
-            compute_logits=model.lm_head, modules=model.modules, load_weights=model.load_state_dict
+            compute_logits=model.lm_head,
+            forward=model.forward,
+            modules=model.modules,
+            load_weights=model.load_state_dict,
         )
 
     def load_model(self):
