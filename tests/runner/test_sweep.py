@@ -96,6 +96,15 @@ def test_a_mend_in_lazy_mode(name, run):
     assert outcome.result == RIGHT, outcome.detail
 
 
+@pytest.mark.parametrize("name", sorted({*{fault: name for fault, name, _ in MENDS}.values()}))
+def test_a_mend_keeps_the_device_rules(name, tmp_path):
+    case = case_of(name)
+    with case.serve(case.build(tmp_path), LAZY) as engine:
+        events = [add("a", sweep.PROMPTS["several chunks"], None)]
+        _, _, transfers, breaches = engine.run(probes.play_recorded, events)
+    assert breaches == [] and "download" not in transfers
+
+
 def test_the_heads_bias_reaches_each_shard(tmp_path):
     case = case_of("phimoe")
     with case.serve(case.build(tmp_path), tensor_parallel_size=2) as engine:

@@ -113,7 +113,10 @@ class Recorder(TorchFunctionMode):
         if name in _METADATA:
             return result
         self._see_the_graph(name, issuer := _issuer(self.NOT_OURS))
-        if not issuer:  # on a CPU, upstream's upload would return the host's own tensor
+        if not issuer:
+            if name == "zeros" and kwargs.get("device") == "cpu":
+                result._on_host = True
+            # On a CPU, upstream's upload would return the host's own tensor.
             is_upload = name == "to" and _on_host(result) and _names_device(name, args, kwargs)
             return result.detach() if is_upload else result
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
