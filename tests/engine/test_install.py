@@ -131,7 +131,9 @@ def test_the_engine_refuses_for_drift_what_another_front_end_sends(double, regis
     source = double / "v1/worker/hpu_model_runner.py"
     source.write_text(source.read_text().replace("def _prepare_inputs", "def _prepare"))
     register()
-    core = mock.Mock(mm_receiver_cache=None, request_block_hasher=None)
+    core = mock.Mock(
+        mm_receiver_cache=None, request_block_hasher=None, vllm_config=front_end(llama.path)[0]
+    )
     assert EngineCore.preprocess_add_request(core, unscored)[0].prompt_token_ids == [1, 2]
     with pytest.raises(ValueError, match=r"refused \(drift\)"):
         EngineCore.preprocess_add_request(core, scored)
@@ -205,7 +207,8 @@ def test_a_parameter_added_to_any_hooked_method_is_passed_on(double, register, l
     ],
 )
 def test_workarounds_can_be_switched_off(register, llama, logged, names, also_off, cached):
-    register(WORKAROUNDS_OFF=names)
+    # vLLM 0.36 runs Llama on its Transformers back end.
+    register(WORKAROUNDS_OFF=names, ACCEPT_FAULTS="back_end_stops_on_batches")
     on = re.search(r"workarounds on: (.*)\.", logged.text)[1].split(", ")
     off = also_off | set(re.findall(r"\w+", names.lower()))
     off |= {name for name, fault in WORKAROUNDS.items() if not fault.is_needed()}

@@ -55,3 +55,22 @@ def test_no_word_in_the_runners_source_clears_gemmas_images(monkeypatch):
     config = SimpleNamespace(is_mm_prefix_lm=True, hf_config=SimpleNamespace(model_type="gemma4"))
     model = LoadedModel(SimpleNamespace(supports_mm_inputs=True), config, [], None)
     assert MODEL_FAULTS["images_masked_causally"].in_model(model)
+
+
+def test_a_runner_that_opens_the_mask_clears_gemmas_images():
+    runner = SimpleNamespace(supports_mm_inputs=True, _gemma4_mm_prefix=True)
+    model = LoadedModel(runner, SimpleNamespace(is_mm_prefix_lm=True), [], None)
+    assert not MODEL_FAULTS["images_masked_causally"].in_model(model)
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"index_topk": 2048},
+        {"index_topk_blocks": 16, "index_block_size": 128},
+        {"sparse_attention_config": {"sparse_topk_blocks": 16, "sparse_block_size": 128}},
+    ],
+)
+def test_sparse_attention_is_at_risk_past_the_keys_that_it_may_choose(stated):
+    model = LoadedModel(None, SimpleNamespace(hf_text_config=SimpleNamespace(**stated)), [], None)
+    assert MODEL_FAULTS["sparse_attention_runs_dense"].at_risk(model) == 2048

@@ -348,7 +348,9 @@ def test_nothing_is_shared_if_new_weights_could_go_unnoticed(register, llama, re
     register()
     from vllm_gaudi.v1.worker.hpu_model_runner import HPUModelRunner
 
-    model = SimpleNamespace(compute_logits=llama.model.lm_head, modules=llama.model.modules)
+    model = SimpleNamespace(
+        compute_logits=llama.model.lm_head, modules=llama.model.modules, forward=llama.model.forward
+    )
     with mock.patch.object(HPUModelRunner, "get_model", lambda runner: model):
         loop = Loop(llama)
     assert [reused(loop, FIRST, 1) for _ in range(2)] == [0, 0]

@@ -54,6 +54,13 @@ DYNAMIC_ROPE = Fault(
     reaches=lambda request, longest: request.num_prompt_tokens > longest,
 )
 
+
+def _masks_images_causally(model: LoadedModel) -> bool:
+    """From v0.30.0 on, a runner that opens the mask within Gemma 4's images says so."""
+    is_opened = vars(model.runner).get("_gemma4_mm_prefix")
+    return bool(model.runner.supports_mm_inputs and model.config.is_mm_prefix_lm and not is_opened)
+
+
 # The runner's masks are causal, though some models let an image's tokens see each other.
 CAUSAL_IMAGES = Fault(
     "images_masked_causally",
@@ -64,19 +71,28 @@ CAUSAL_IMAGES = Fault(
         "vllm.multimodal.inputs:MultiModalFeatureSpec": "modality",
     },
     upstream=f"{PULLS}1797",
-    remedy="Score text alone. For Gemma 4, accept the fault on a vllm-gaudi that has the mask.",
+    remedy="Score text alone. For Gemma 4, vllm-gaudi v0.30.0 has the mask.",
     at_risk=lambda model: model.config.is_mm_prefix_lm,
-    in_model=lambda model: model.runner.supports_mm_inputs and model.config.is_mm_prefix_lm,
+    in_model=_masks_images_causally,
     reaches=lambda request, found: any(x.modality != "audio" for x in request.mm_features or ()),
 )
 
-# The last token is only a target, so one token more than `index_topk` is still right.
+
+def _most_keys_chosen(model: LoadedModel) -> Any:
+    """DeepSeek's indexer chooses tokens. MiniMax-M3's chooses blocks, in either of two configs."""
+    nested = model.stated("sparse_attention_config") or {}
+    blocks = model.stated("index_topk_blocks") or nested.get("sparse_topk_blocks")
+    size = model.stated("index_block_size") or nested.get("sparse_block_size")
+    return blocks * size if blocks and size else model.stated("index_topk")
+
+
+# vllm-gaudi runs no indexer. The last token is only a target, so one token more is still right.
 SPARSE_ATTENTION = Fault(
     "sparse_attention_runs_dense",
-    "scores past the config's index_topk tokens are off: each token attends to all before it",
+    "scores past the keys that the indexer may choose are off: a token attends to all before it",
     upstream=f"{PULLS}1760",
-    remedy="Score shorter prompts, or accept the fault on vllm-gaudi v0.30.0, which mends it.",
-    at_risk=lambda model: model.stated("index_topk"),
+    remedy="Score shorter prompts, or accept the fault on a vllm-gaudi that has the indexer.",
+    at_risk=_most_keys_chosen,
     reaches=lambda request, most_keys: request.num_prompt_tokens > most_keys + 1,
 )
 
