@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import pickle
+import ssl
 import subprocess
 import sys
 import threading
@@ -15,7 +16,7 @@ import pytest
 import torch
 
 from tests.cli import chat
-from tests.cli.fake_server import ARRAYS
+from tests.cli.fake_server import ARRAYS, FakeServer
 from tests.runner.environment import ROOT, examples
 from tests.support.models import prompt_of
 from vllm_gaudi_logprobs import Client, ScoringError
@@ -115,6 +116,48 @@ def test_the_key_and_no_other_login_is_sent(server, monkeypatch, tmp_path):
     )
 
 
+@pytest.mark.parametrize("password", ["secret/x", "secret?x", "secret#x", "1#secret", "[secret"])
+def test_a_password_that_breaks_its_url_is_not_shown(password, monkeypatch):
+    url = f"http://me:{password}@127.0.0.1:1"
+    with pytest.raises(ScoringError, match=r"^the server's URL .* percent-encode") as ours:
+        Client(url)
+    for name, value in {"http_proxy": url, "no_proxy": "", "NO_PROXY": ""}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ScoringError, match=r"^http_proxy .* percent-encode") as proxys:
+        Client("http://vllm.invalid")
+    assert "secret" not in f"{ours.value}{proxys.value}"
+
+
+def test_a_dead_engine_is_seen_behind_a_gateways_login(server, monkeypatch):
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    server.statuses = {ARRAYS: 500, "/health": 503}
+    with pytest.raises(ScoringError, match="is dead"):
+        Client(server.url.replace("//", "//me:a%2Fb@")).score(PROMPT)
+    assert server.keys_seen == {"Basic bWU6YS9i"}  # me:a/b
+
+
+def test_a_used_client_can_be_sent_to_another_process(client):
+    first = client.score(PROMPT).logprobs
+    assert (pickle.loads(pickle.dumps(client)).score(PROMPT).logprobs == first).all()
+
+
+def test_https_needs_a_trusted_certificate_for_that_host(llama, monkeypatch, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    make = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test"
+    make += f" -addext subjectAltName=IP:127.0.0.1 -keyout {key} -out {certificate}"
+    subprocess.run(make.split(), check=True, capture_output=True)
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    with FakeServer(llama) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        url = server.url.replace("http", "https")
+        with pytest.raises(ScoringError, match=r"is not trusted; .* SSL_CERT_FILE .*self.signed"):
+            Client(url).score(PROMPT)
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        with pytest.raises(ScoringError, match="not valid for 'localhost'"):
+            Client(url.replace("127.0.0.1", "localhost")).score(PROMPT)
+        assert not server.requests and len(Client(url).score(PROMPT).logprobs) == 39
+
+
 @contextmanager
 def keeping_open(answer):
     """A server that gives `answer(handler)` as the body, and promises 20 bytes."""
@@ -149,6 +192,10 @@ def test_a_body_that_is_cut_off_is_fetched_again_but_a_timeout_is_final(monkeypa
     bodies = [b"1", b"2", b"%20d" % 3]
     with keeping_open(lambda _: bodies.pop(0)) as link:
         assert link.call("/", None) == 3
+    bodies = [b"1"] * 9
+    with keeping_open(lambda _: bodies.pop(0)) as link, pytest.raises(ScoringError):
+        link.read("/")
+    assert len(bodies) == 6
 
     monkeypatch.setattr(connection, "_GET_TIMEOUT_SECONDS", 0.3)
     seen, done = [], threading.Event()
@@ -165,7 +212,7 @@ def test_a_body_that_is_cut_off_is_fetched_again_but_a_timeout_is_final(monkeypa
 def test_the_package_and_doctor_import_none_of_the_clients_libraries(code):
     code += "; import json, sys; print(json.dumps(list(sys.modules)))"
     loaded = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT))
-    assert not {"numpy", "requests", "prometheus_client"} & set(loaded)
+    assert not {"numpy", "urllib3", "prometheus_client"} & set(loaded)
 
 
 def test_the_manuals_first_example(manual):

@@ -49,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         if options.command == "verify":
-            from . import verify  # it needs requests and numpy, which `doctor` does not
+            from . import verify  # it needs urllib3 and numpy, which `doctor` does not
 
             code = verify.run(options)
         else:
@@ -120,7 +120,7 @@ def _score_options(parser: argparse.ArgumentParser) -> None:
     option("--against", type=Path, metavar="DIR", help="compare with these saved scores")
     limit = partial(option, type=_positive, metavar="NATS")
     limit("--max-kl", help="exit 1 if the mean KL, or the decoding KL, is above this")
-    limit("--max-document-kl", help="exit 1 if any document's mean KL is above this")
+    limit("--max-document-kl", help="exit 1 if any document's or continuation's KL is above this")
     option("--no-decoding", action="store_true", help="do not check what the server generates")
     option("--require-plugin", action="store_true", help="exit 1 if the server does not use it")
     option("--plot", type=Path, metavar="FILE", help="draw the distribution of the KL")

@@ -1,4 +1,4 @@
 """A client of a vLLM server, for trainers and for the commands.
 
-Only `errors` may be imported by code that must start without numpy and requests.
+Only `errors` may be imported by code that must start without numpy and urllib3.
 """

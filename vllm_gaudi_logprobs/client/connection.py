@@ -3,19 +3,15 @@
 import ipaddress
 import json
 import os
-import re
 import ssl
-import time
 import urllib.request
 from contextlib import suppress
-from http.cookiejar import DefaultCookiePolicy
+from functools import cache
 from typing import Any
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
 
-import requests
-from requests.adapters import HTTPAdapter
-from requests.exceptions import ChunkedEncodingError
-from urllib3.util import Retry
+from urllib3 import PoolManager, ProxyManager, Retry, make_headers
+from urllib3.exceptions import HTTPError, ProtocolError
 
 from .errors import CannotRun, HttpFailure, RequestFailure
 
@@ -30,9 +26,10 @@ _ROUTES = ("/v1", "/v1/completions", "/v1/chat/completions", "/v1/prompt_logprob
 
 class _Retry(Retry):
     def increment(self, *args: Any, **details: Any) -> Any:
-        """Of the errors, only a reset is tried again. A timeout has taken long enough already."""
+        """Of the errors, only a cut connection is tried again. A timeout has taken long enough."""
         error = details.get("error")
-        is_final = error and not isinstance(_cause(error), ConnectionResetError | BrokenPipeError)
+        cut = ProtocolError | ConnectionResetError  # behind a proxy, only the cause shows it
+        is_final = error and not (isinstance(error, cut) or isinstance(_cause(error), cut))
         return Retry.increment(self.new(total=0) if is_final else self, *args, **details)
 
     def get_backoff_time(self) -> float:
@@ -48,16 +45,26 @@ class Connection:
     def __init__(
         self, url: str, key_variable: str, retry: bool = False, key: str | None = None
     ) -> None:
-        address = _base(url)
-        self.url, self._login = _without_secrets(address), requests.utils.get_auth_from_url(address)
+        self.url, login = _address(url, "the server's URL")
+        # People paste the URL that another client was given, with a route at its end.
+        self.url = self.url.removesuffix(next(filter(self.url.endswith, _ROUTES), ""))
         self._key_name = key_variable if key is None else "api_key"
-        self._key = (os.environ.get(key_variable, "") if key is None else key).strip()
-        if not (self._key.isascii() and self._key.isprintable()):
+        key = (os.environ.get(key_variable, "") if key is None else key).strip()
+        if not (key.isascii() and key.isprintable()):
             raise CannotRun(f"{self._key_name} holds characters that an API key cannot have")
-        self._pauses, self._proxies = _PAUSES if retry else (), _proxies(self.url)
-        # A proxy's URL may hold a password, which stays out of messages.
-        self._proxy = "".join(self._proxies.values()).rpartition("@")[2]
-        self._sessions: dict[int, requests.Session] = {}
+        self._headers = {"content-type": "application/json"}
+        self._headers |= (
+            {"authorization": f"Bearer {key}"} if key else make_headers(basic_auth=login)
+        )
+        self._proxy, self._proxy_login = _proxy(self.url)
+        self._retry = _Retry(
+            # Without `retry` too, an idle socket may close as it is reused, and /metrics redirect.
+            total=len(_PAUSES) if retry else 2,
+            status=None if retry else 0,
+            status_forcelist=_MAY_PASS,
+            allowed_methods=None,  # scoring changes nothing, so a POST can be sent again
+            raise_on_status=False,
+        )
 
     def call(self, path: str, field: str | None, body: Any = None) -> Any:
         """The JSON answer, or one field of it. With a body this is a POST, otherwise a GET."""
@@ -71,66 +78,40 @@ class Connection:
         # Arrays, tensors and their scalars have `tolist`.
         data = None if body is None else json.dumps(body, default=lambda it: it.tolist()).encode()
         try:
-            response, content = self._exchange(path, data)
-        except (OSError, ValueError) as error:  # the errors of requests are OSErrors
+            response = self._send(path, data, self._retry)
+        except HTTPError as error:
             gone = "stopped answering; its engine may be dead"
             state = "cannot be reached" if body is None else gone
-            raise CannotRun(f"{self.url} {state} ({_cause(error)}){self._via}") from error
-        if response.status_code >= 300:
-            raise self._explain(path, response, content)
-        return content
+            cause = _cause(error)
+            if isinstance(cause, ssl.SSLCertVerificationError):
+                state = "is not trusted; name its authority's certificate in SSL_CERT_FILE"
+            raise CannotRun(f"{self.url} {state} ({cause}){self._via}") from error
+        if response.status >= 300:
+            raise self._explain(path, response)
+        return bytes(response.data)
 
-    def _exchange(self, path: str, data: bytes | None) -> tuple[requests.Response, bytes]:
-        for pause in self._pauses:
-            with suppress(ChunkedEncodingError):  # `Retry` does not see a body that is cut off
-                return self._send(path, data)
-            time.sleep(pause)
-        return self._send(path, data)
-
-    def _send(self, path: str, data: bytes | None) -> tuple[requests.Response, bytes]:
-        with self._session().request(
+    def _send(self, path: str, data: bytes | None, retry: Retry) -> Any:
+        return _sockets(os.getpid(), self._proxy, self._proxy_login).urlopen(
             "GET" if data is None else "POST",
             self.url + path,
-            data=data,
+            body=data,
+            headers=self._headers,
+            retries=retry,
             timeout=_GET_TIMEOUT_SECONDS if data is None else _TIMEOUT_SECONDS,
             # A redirect may lose the API key and a POST's body. Only /metrics needs neither.
-            allow_redirects=path == "/metrics",
-            stream=True,
-        ) as response:
-            return response, b"".join(response.iter_content(2**20))  # `content` reads 10 KiB
-
-    def _session(self) -> requests.Session:
-        """A forked process needs sockets of its own, or it would read its parent's answers."""
-        if session := self._sessions.get(os.getpid()):
-            return session
-        session = requests.Session()
-        # The environment would bring other rules for proxies, and a login from ~/.netrc.
-        session.trust_env, session.proxies, session.verify = False, self._proxies, _authorities()
-        session.cookies.set_policy(DefaultCookiePolicy(allowed_domains=()))
-        session.headers.update({"Content-Type": "application/json", "Accept-Encoding": "identity"})
-        if self._key:
-            session.headers["Authorization"] = f"Bearer {self._key}"
-        elif any(self._login):
-            session.auth = self._login
-        retry = _Retry(
-            total=len(self._pauses) or 1,  # the server may close an idle socket as it is reused
-            status=len(self._pauses),
-            status_forcelist=_MAY_PASS,
-            allowed_methods=None,  # scoring changes nothing, so a POST can be sent again
-            raise_on_status=False,
+            redirect=path == "/metrics",
+            enforce_content_length=True,  # which urllib3 1 does not by default
         )
-        for scheme in ("http://", "https://"):
-            session.mount(scheme, HTTPAdapter(pool_maxsize=_MOST_KEPT_OPEN, max_retries=retry))
-        return self._sessions.setdefault(os.getpid(), session)
 
     @property
     def _via(self) -> str:
-        return self._proxy and f" (through the proxy {self._proxy}; no_proxy bypasses it)"
+        proxy = self._proxy.partition("://")[2]
+        return proxy and f" (through the proxy {proxy}; no_proxy bypasses it)"
 
-    def _explain(self, path: str, response: requests.Response, content: bytes) -> HttpFailure:
-        status, url = response.status_code, self.url + path
+    def _explain(self, path: str, response: Any) -> HttpFailure:
+        status, url = response.status, self.url + path
         try:
-            said = json.loads(content)["error"]["message"]
+            said = json.loads(response.data)["error"]["message"]
         except (ValueError, LookupError, TypeError):
             said = None
         quoted = f". It said: {said}" if said else ""
@@ -153,21 +134,37 @@ class Connection:
         return HttpFailure(message + self._via, status)
 
     def _is_healthy(self) -> bool:
-        once = Connection(self.url, self._key_name, key=self._key)  # a dead engine answers 503
         try:
-            return once._send("/health", None)[0].status_code < 500
-        except OSError:
+            return bool(
+                self._send("/health", None, Retry(0)).status < 500
+            )  # a dead engine's is 503
+        except HTTPError:
             return False
 
 
-def _base(url: str) -> str:
-    """People paste the URL that another client was given, with a route at its end."""
-    base = re.split("[?#]", url)[0].strip().rstrip("/")
-    base = next((base.removesuffix(route) for route in _ROUTES if base.endswith(route)), base)
-    base = base if "://" in base else f"http://{base}"
-    if not base.startswith(("http://", "https://")):
-        raise CannotRun(f"{_without_secrets(base)} is not an http or https URL")
-    return base
+@cache
+def _sockets(process: int, proxy: str, login: str | None) -> PoolManager:
+    """A forked process needs sockets of its own, or it would read its parent's answers."""
+    limits: dict[str, Any] = {"num_pools": _MOST_KEPT_OPEN, "maxsize": _MOST_KEPT_OPEN}
+    if not proxy:
+        return PoolManager(**limits)
+    return ProxyManager(proxy, proxy_headers=make_headers(proxy_basic_auth=login), **limits)
+
+
+def _address(url: str, name: str) -> tuple[str, str | None]:
+    """The URL without its secrets, and its login. A bad one is not quoted: it may hold those."""
+    url = url.strip() if "://" in url else f"http://{url.strip()}"
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        # A password's own / ? or # would end the host early, and pass for a port or a fragment.
+        is_whole = parts.hostname and parts.port != 0 and "@" not in parts.fragment
+        if is_whole and parts.scheme in ("http", "https"):
+            login = parts.username and unquote(f"{parts.username}:{parts.password or ''}")
+            return _without_secrets(url).rstrip("/"), login or None
+    raise CannotRun(
+        f"{name} is not an http or https URL with a host and a valid port; "
+        "percent-encode any / ? or # in its password"
+    )
 
 
 def _without_secrets(url: str) -> str:
@@ -176,8 +173,8 @@ def _without_secrets(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
-def _proxies(url: str) -> dict[str, str]:
-    """The environment's proxy for this URL, if any. A proxy cannot reach our loopback."""
+def _proxy(url: str) -> tuple[str, str | None]:
+    """The environment's proxy for this URL, and its login. A proxy cannot reach our loopback."""
     parts = urlsplit(url)
     host = parts.hostname or ""
     try:
@@ -187,18 +184,11 @@ def _proxies(url: str) -> dict[str, str]:
         is_local = host.rstrip(".").rpartition(".")[2] == "localhost"
     proxy = urllib.request.getproxies().get(parts.scheme)
     if is_local or not proxy or urllib.request.proxy_bypass(parts.netloc):
-        return {}
-    return {parts.scheme: proxy}
-
-
-def _authorities() -> str | bool:
-    """The certificates that this host trusts. Those of requests lack a company's own."""
-    system = ssl.get_default_verify_paths()
-    named = map(os.environ.get, ("REQUESTS_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR"))
-    return next(filter(None, (*named, system.cafile, system.capath)), True)
+        return "", None
+    return _address(proxy, f"{parts.scheme}_proxy")
 
 
 def _cause(error: BaseException) -> BaseException:
-    """The socket's own error, which urllib3 and requests wrap several times."""
+    """The socket's own error, which urllib3 wraps several times."""
     inner = [it for it in (*error.args, error.__cause__) if isinstance(it, BaseException)]
     return _cause(inner[-1]) if inner else error
