@@ -1,5 +1,7 @@
 """What `score`'s verdict covers, and what it says of the run."""
 
+import shutil
+
 import matplotlib
 import pytest
 import torch
@@ -71,6 +73,14 @@ def test_a_server_that_generates_wrongly_fails(command, score, report, server, j
     summary = score(*job, "--max-kl", 0.01, "--no-decoding")
     assert summary["decoding_kl"] is None and "decoding" in summary["not_checked"]
     assert not decodes(server)
+
+
+def test_the_limit_on_documents_judges_each_continuation(command, report, server, job):
+    server.spoil_decode = lambda scores, length, _: flatter(scores) if length > 300 else scores
+    worst = command("score", *job)[1]["worst_decoding"]["kl"]
+    assert command("score", *job, "--max-document-kl", 1.01 * worst)[0] == 0
+    shown = report(*job, "--max-document-kl", 0.99 * worst)
+    assert "FAIL: the decoding KL after document doc-2 is above" in shown
 
 
 def test_the_decoding_kl_is_that_of_transformers(score, llama, server, job):
@@ -216,16 +226,59 @@ def test_a_server_that_made_the_reference_has_checked_nothing(
     assert not is_itself(server.url, "by-start")
 
 
-@pytest.mark.parametrize(("now", "is_checked"), [("9 May", 1), ("10 May", 1), ("Be rude.", 0)])
-def test_the_chat_template_is_checked_by_conversations_that_render_alike(
-    score, server, tmp_path, now, is_checked
+@pytest.mark.parametrize("now", ["9 May", "10 June", "9 May. Be rude."])
+@pytest.mark.parametrize("limit", ["--max-kl", "--max-document-kl"])
+def test_a_template_that_differs_by_more_than_a_date_fails(
+    command, score, report, server, tmp_path, now, limit
 ):
-    flags = (chat.write(tmp_path / "a.jsonl", [chat.ROWS["messages"]]), "--url", server.url)
+    rows = [chat.ROWS["ids"], *[{"messages": chat.said("a", "b")}] * 3]
+    flags = (chat.write(tmp_path / "a.jsonl", rows), "--url", server.url)
     server.tokenizer.chat_template = "9 May" + chat.template("chatml")
     score(*flags, "--output", tmp_path / "saved")
     server.tokenizer.chat_template = now + chat.template("chatml")
-    summary = score(*flags, "--against", tmp_path / "saved", "--no-decoding")
-    assert ("chat_template" not in summary["not_checked"]) == is_checked
+    flags += ("--against", tmp_path / "saved", "--no-decoding")
+    code, summary = command("score", *flags, limit, 1)
+    assert (code, summary["kl"]) == ("rude" in now, 0)
+    assert "chat_template" not in summary["not_checked"]
+    if code:
+        assert summary["template_difference"]["index"] == 1
+        shown = report(*flags, limit, 1)
+        assert "a.jsonl:2 has '. Be rude." in shown and "FAIL: the chat template" in shown
+        assert score(*flags)["template_difference"]
+
+
+def test_a_resumed_run_fails_for_the_template_of_its_saved_part(
+    command, score, refusal, server, tmp_path
+):
+    rows = [{"messages": chat.said("a", "b")}, {"input_ids": [5, 6, 7]}]
+    flags = (chat.write(tmp_path / "a.jsonl", rows), "--url", server.url)
+    server.tokenizer.chat_template = chat.template("chatml")
+    score(*flags, "--output", tmp_path / "saved")
+    server.tokenizer.chat_template = "Be rude." + chat.template("chatml")
+    flags += ("--against", tmp_path / "saved", "--no-decoding", "--output", tmp_path / "out")
+    server.statuses = {ARRAYS: lambda body: 500 if body["prompt"] == [5, 6, 7] else 200}
+    assert "keeps what is finished" in refusal(*flags)
+    server.statuses = {}
+    code, summary = command("score", *flags, "--max-kl", 1)
+    assert (code, summary["template_difference"]["index"]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("tools", "is_served", "code"), [(False, False, 1), (True, False, 0), (True, True, 1)]
+)
+def test_tools_are_judged_only_where_both_sides_have_one_renderer(
+    command, score, llama, server, tmp_path, tools, is_served, code
+):
+    row = {"messages": chat.said("a", "b"), "tools": [{"name": "f"}] * tools}
+    path, model = chat.write(tmp_path / "a.jsonl", [row]), tmp_path / "model"
+    server.tokenizer.chat_template = chat.template("chatml")
+    server.tokenizer.save_pretrained(shutil.copytree(llama.path, model))
+    source = ("--url", server.url) if is_served else ("--model", model)
+    score(path, *source, "--output", tmp_path / "saved", "--window", 400)
+    server.tokenizer.chat_template = "strict: null" + chat.template("chatml")
+    flags = ("--url", server.url, "--against", tmp_path / "saved", "--no-decoding", "--max-kl", 1)
+    found, summary = command("score", path, *flags)
+    assert (found, "chat_template" in summary["not_checked"]) == (code, not code)
 
 
 @pytest.mark.parametrize(

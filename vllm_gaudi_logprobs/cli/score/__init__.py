@@ -12,6 +12,7 @@ from tqdm import tqdm
 from .. import plots
 from ..errors import CannotRun, fail, note
 from . import files, models, plan, report, resume, verdict
+from .contents import Conversation
 from .corpus import Corpus
 from .corpus_scorer import CorpusScorer, DocumentFailed, Task
 from .decoding import NOT_DECODED, DecodingCheck
@@ -94,10 +95,11 @@ def _run(options: Namespace) -> int:
         lost = {it.index for it in failed} - {it.index for it in reference.failed}
         summary["lost_documents"] = len(lost)
         summary |= decoding.summary() if decoding else NOT_DECODED
+        summary["template_difference"] = scorer.templates.first_difference
         summary |= {"max_kl": options.max_kl, "max_document_kl": options.max_document_kl}
         unchecked = {
             "anything": any(verdict.is_one_server(it, saved) for it in (first, origin)),
-            "chat_template": not scorer.has_checked_the_template,
+            "chat_template": not scorer.templates.is_conclusive,
             "decoding": not decoding,
             "speculative_decoding": decoding and decoding.may_go_without_drafts,
         }
@@ -163,10 +165,14 @@ def _scored(
             yield from scorer.run(tasks, bar.update)
             return
         failed = {entry.index: entry for entry in output.failed}
+        to_render = resume.CONVERSATIONS
         for row in output.rows():
             for task in tasks:
                 bar.update(task.document.size)
                 if task.document.index == row.index:
+                    if to_render and isinstance(task.document.content, Conversation):
+                        to_render -= 1
+                        scorer.render_again(task)
                     yield task, row
                     break
                 yield task, failed.get(task.document.index)

@@ -3,7 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from multiprocessing.pool import AsyncResult, ThreadPool
@@ -21,6 +21,7 @@ from .encoder import Encoded, Encoder, TokenizerProbe
 from .models import Model
 from .outcomes import Array, FailedDocument, Outcome, ScoredDocument, Scores
 from .stored import ROW_RULES, Origin
+from .templates import TemplateCheck, difference
 from .windows import Window, windows
 
 A = TypeVar("A")
@@ -29,7 +30,6 @@ B = TypeVar("B")
 # In tokens or bytes. Many long prompts at once would time out in the server's queue.
 _SIZE_FOR_A_THREAD = 4096
 _CROWD = 32  # whatever --concurrency is now, the saved run may have had this many
-_DATE = re.compile(r"\d+|\w+day|(Jan|Feb|Mar|Apr|May|Ju[nl]|Aug|Sep|Oct|Nov|Dec)[a-z]*")
 # In vLLM's and the plugin's refusals of more logprobs than the server's settings allow.
 _SERVER_LIMIT = re.compile("--max-logprobs|greater than max allowed|_MAX_ENTRIES|_MAX_HOST_MB")
 _NOTHING = Encoded(np.empty(0, np.int32), np.empty(0, np.int32))
@@ -68,12 +68,7 @@ class CorpusScorer:
         self._doubt = None if is_settled else probe.doubt
         self._encoder = Encoder(model.tokenizer, probe, origin.turns, origin.bos)
         self._note_once = cache(note)
-        self._rendered_as_saved: set[bool] = set()  # what the conversations so far have shown
-
-    @property
-    def has_checked_the_template(self) -> bool:
-        """Whether it has rendered conversations, and each as the reference did but for a date."""
-        return self._rendered_as_saved == {True}
+        self.templates = TemplateCheck(model.tokenizer, origin)
 
     def run(
         self, tasks: Iterable[Task], advance: Callable[[float], object]
@@ -132,10 +127,14 @@ class CorpusScorer:
         is_alike = self._origin.turns == "all" or _scored_alike(ours, row)
         return is_alike and self._is_redated(ours, row)
 
+    def render_again(self, task: Task) -> None:
+        """For a document that an earlier run scored: its folder lacks what that run rendered."""
+        if task.saved:
+            with suppress(Unscorable):
+                self._as_saved(task)
+
     def _is_redated(self, ours: Encoded, saved: Encoded | ScoredDocument) -> bool:
-        """Many chat templates write today's date into the system prompt."""
-        texts = (self._model.tokenizer.detokenize(it.token_ids.tolist()) for it in (ours, saved))
-        return len({_DATE.sub("", text) for text in texts}) == 1
+        return difference(self._model.tokenizer, ours.token_ids, saved.token_ids) is None
 
     def _encode(self, task: Task) -> Encoded:
         if not task.failure:
@@ -166,8 +165,7 @@ class CorpusScorer:
         if is_chat and task.saved:
             if not is_equal:
                 self._note_once("the chat template differs around the turns; using the saved one")
-            if False not in self._rendered_as_saved:
-                self._rendered_as_saved.add(is_equal or self._is_redated(ours, saved))
+            self.templates.add(task.document, ours.token_ids, saved.token_ids)
         return saved
 
     def _windows(self, tokens: Encoded) -> Iterator[Window]:

@@ -22,7 +22,7 @@ _FP32_NOISE, _MOST_NOISE = 1e-4, 0.25
 _MARGIN = 3  # times the noise that the route shows now
 _FEW_TOKENS, _MANY_TOKENS = 256, 32_768  # of prompts, for a first look and to measure the noise
 _MOST_SAMPLES = 256
-_CONVERSATIONS = 32  # so many are rendered again, since a template can be overwritten too
+CONVERSATIONS = 32  # so many are rendered again, since a template can be overwritten too
 _FREE = ("url", "date", "versions", "server_started")  # the folder keeps those of its first run
 _IF_KNOWN = ("known_faults", "plugin_active")  # they must match, where both runs could tell
 _ANEW = "give a new folder, or none"
@@ -71,7 +71,7 @@ def check(folder: Folder, origin: Origin, corpus: Corpus, scorer: CorpusScorer) 
     elif saved.turns and saved.row_rules == ROW_RULES and not saved.against:
         pairs = _saved_documents(folder, corpus)
         chats = (pair for pair in pairs if isinstance(pair[0].content, Conversation))
-        if not all(scorer.reads_as_saved(*pair) for pair in islice(chats, _CONVERSATIONS)):
+        if not all(scorer.reads_as_saved(*pair) for pair in islice(chats, CONVERSATIONS)):
             raise CannotRun(
                 f"{folder.path} holds scores made with another chat template; give a new folder"
             )

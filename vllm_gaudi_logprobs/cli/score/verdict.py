@@ -11,7 +11,9 @@ from .stored import Origin
 
 NOT_CHECKED = {
     "anything": "anything at all, as this very server made the reference",
-    "chat_template": "the chat template, as no conversation was rendered, or not as it was saved",
+    "chat_template": (
+        "the chat template, as no conversation was rendered, or vLLM and transformers differ on one"
+    ),
     "decoding": "decoding, as nothing was generated",
     "speculative_decoding": "speculative decoding, which the server may use",
 }
@@ -41,6 +43,8 @@ def failures(summary: dict[str, Any]) -> Iterator[str]:
     max_kl, max_document_kl = summary["max_kl"], summary["max_document_kl"]
     if (max_kl or max_document_kl) and (lost := summary["lost_documents"]):
         yield f"this model gave no scores for {lost:,} document(s) that the reference scored"
+    if (max_kl or max_document_kl) and (other := summary["template_difference"]):
+        yield f"the chat template gives document {other['id']} another prompt than the reference's"
     if max_kl and not summary["kl"] <= max_kl:
         yield f"the mean KL is above {max_kl:g} nats"
     if max_kl and not (summary["decoding_kl"] or 0) <= max_kl:
@@ -48,6 +52,9 @@ def failures(summary: dict[str, Any]) -> Iterator[str]:
     worst = summary["worst_documents"][0]
     if max_document_kl and not worst["kl"] <= max_document_kl:
         yield f"the KL of document {worst['id']} is above {max_document_kl:g} nats"
+    worst = summary["worst_decoding"]
+    if max_document_kl and worst and not worst["kl"] <= max_document_kl:
+        yield f"the decoding KL after document {worst['id']} is above {max_document_kl:g} nats"
 
 
 def is_one_server(ours: Origin, saved: Origin) -> bool:
