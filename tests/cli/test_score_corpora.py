@@ -1,13 +1,17 @@
 """Corpora as people have them: tables, JSON in any layout, archives and data sets' folders."""
 
 import csv
+import gzip
 import io
 import json
 import random
+import tarfile
 import zipfile
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
 import pytest
 
 from benchmarks import file_kinds
@@ -118,6 +122,32 @@ def test_an_archive_has_one_file_whose_name_tells_its_kind(tmp_path):
         archive.writestr("b.csv", "id,text\n2,b")
     with pytest.raises(CannotRun, match=r"several files, such as a\.csv and b\.csv; unpack it"):
         read(path)
+
+
+def test_a_damaged_tar_fails_its_checksum(tmp_path):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+        archive.add(folder(tmp_path, {"a.txt": "right"}) / "a.txt", "a.txt")
+    whole = gzip.compress(file.getvalue() + bytes(2**20), compresslevel=0)  # as `tar -b` pads
+    (path := tmp_path / "a.tar.gz").write_bytes(whole)
+    assert texts(path) == ["right"]
+    path.write_bytes(whole.replace(b"right", b"wrong"))
+    with pytest.raises(CannotRun, match="cannot read"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "write"), [("a.parquet", pq.write_table), ("a.feather", pyarrow.feather.write_feather)]
+)
+def test_two_columns_of_one_name_are_refused(name, write, tmp_path):
+    write(pa.table([["a"], ["b"]], names=["text", "text"]), tmp_path / name)
+    with pytest.raises(CannotRun, match="two columns are named 'text'"):
+        read(tmp_path)
+
+
+def test_a_column_is_kept_by_the_name_in_its_header(tmp_path):
+    found = files.find([folder(tmp_path, {"a.csv": "ID,Text\n1,a"})], [])
+    (document,) = Corpus(found, RowReader(None), ["Text", "ID"])
+    assert (document.id, document.kept) == (1, {"Text": "a", "ID": "1"})
 
 
 @pytest.mark.parametrize("indent", [None, 2])

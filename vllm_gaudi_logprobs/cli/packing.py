@@ -71,10 +71,12 @@ def _members(path: Path, stack: ExitStack) -> Iterator[tuple[str, Any]]:
             if not entry.is_dir() and is_visible(entry.filename):
                 yield entry.filename, stack.enter_context(archive.open(entry))
     else:
-        tar = stack.enter_context(tarfile.TarFile(fileobj=_decompressed(path, stack)))
+        tar = stack.enter_context(tarfile.TarFile(fileobj=(file := _decompressed(path, stack))))
         for member in tar:
             if member.isfile() and is_visible(member.name):
                 yield member.name, tar.extractfile(member)
+        while file.read(2**20):  # the compression's checksum lies beyond the archive's padding
+            pass
 
 
 @contextmanager

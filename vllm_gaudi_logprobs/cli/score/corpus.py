@@ -79,7 +79,10 @@ def _rows(
 
     def columns(names: list[str]) -> list[str]:
         kept = [name for name in names if any(is_within(it, name) for it in keep)]
-        return list(dict.fromkeys(reader.columns(names) + kept))
+        wanted = list(dict.fromkeys(reader.columns(names) + kept))
+        if twice := [name for name in wanted if names.count(name) > 1]:
+            raise ValueError(f"two columns are named {twice[0]!r}")
+        return wanted
 
     if file.suffix in (*files.PARQUET, *files.ARROW):
         rows = tables.rows(file, columns)

@@ -60,11 +60,13 @@ def _rows(
     )
     names = _names(header_cells := next(records), reader)
     try:
-        wanted, scored = columns(names), reader.columns(names)
+        scored = reader.columns(names)
     except ValueError as error:
         raise ValueError(f"{error}, or remove any title above the columns' names") from error
-    if twice := [name for name in wanted if names.count(name) > 1]:
-        raise ValueError(f"two columns are named {twice[0]!r}")
+    # --keep may name a column as its header does.
+    spellings = enumerate(zip(header_cells, names, strict=False))
+    places = {name.strip(): place for place, both in spellings for name in both}
+    wanted = columns(names + [name for name in places if name not in names])
     lines.begin_record()
     for cells in records:
         # Joined files repeat their header. In a table of one column, that may be a text.
@@ -75,7 +77,7 @@ def _rows(
                     f"it has {len(cells)} cells, but there are {len(names)} columns; a cell with "
                     f"{separator!r} or a line break must be in quotes"
                 )
-            row = {name: cell for name, cell in zip(names, cells, strict=False) if name in wanted}
+            row = {name: cells[places[name]] for name in wanted}
             yield "line", lines.start, row | {name: _value(name, row[name]) for name in scored}
         lines.begin_record()
 

@@ -26,7 +26,7 @@ def rows(file: File, columns: Columns) -> Iterator[tuple[str, int, Row]]:
         kind = "Parquet" if is_parquet else "Arrow"
         advice = "" if path.suffix.lower() == file.suffix else " If it is compressed, unpack it."
         raise CannotRun(f"cannot read {path} as {kind}: {error}{advice}") from error
-    except ValueError as error:  # it has no column to score
+    except ValueError as error:  # its columns do not fit
         raise CannotRun(f"{path}: {error}") from error
 
 
