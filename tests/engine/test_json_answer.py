@@ -8,6 +8,7 @@ import json
 import tracemalloc
 
 import pytest
+import requests
 from vllm import SamplingParams
 from vllm.logprobs import Logprob
 
@@ -26,7 +27,7 @@ from tests.engine.front_end import (
     wait_until,
 )
 from vllm_gaudi_logprobs import settings
-from vllm_gaudi_logprobs.plugin.http import pacing
+from vllm_gaudi_logprobs.plugin.http import pacing, stock
 from vllm_gaudi_logprobs.plugin.json_answer.feature import JSON_ANSWER
 from vllm_gaudi_logprobs.plugin.json_answer.scores import PromptScores
 from vllm_gaudi_logprobs.plugin.json_answer.texts import texts_of
@@ -271,6 +272,22 @@ def test_a_placeholder_that_vllm_drops_gives_an_error(start, monkeypatch):
     monkeypatch.setattr(PromptScores, "prepare", prepare_and_lose_the_placeholder)
     answer = front.post(COMPLETIONS, prompt=[21, 22], prompt_logprobs=1, max_tokens=1)
     assert answer.status_code == 500 and "Upgrade" in answer.text
+
+
+def test_a_stream_that_vllm_has_come_to_send_scores_in_is_cut(start, monkeypatch):
+    """Its arrays are dropped by then, and the rest would look like a prompt of one token."""
+    front = start()
+
+    async def with_scores(self, request, outputs, *args, **kwargs):
+        async for output in outputs:
+            yield f"data: {json.dumps(output.prompt_logprobs, default=vars)}\n\n"
+
+    monkeypatch.setattr(stock, "_PACKAGES", stock._PACKAGES | {"tests"})  # as if in vLLM's source
+    serving_class = type(front.app.state.openai_serving_chat)
+    monkeypatch.setattr(serving_class, "chat_completion_stream_generator", with_scores)
+    body = {"messages": [{"role": "user", "content": "abc"}], "prompt_logprobs": 0, "max_tokens": 1}
+    with pytest.raises(requests.exceptions.ChunkedEncodingError):
+        front.post(CHAT, **body, stream=True)
 
 
 def test_another_route_in_the_server_gets_vllms_own_types(start):

@@ -22,7 +22,7 @@ from ...scoring.params import ScoringParams
 from ..core.admission import check_size
 from ..core.refusal import MODEL_IS_GONE, Refusal
 from ..http.batch import Batch
-from ..http.metrics import count_refusal, counting_refusals
+from ..http.metrics import counted
 from ..http.pacing import PacedResponse
 from ..http.request import current_request
 from ..patching import compat, plan
@@ -103,9 +103,9 @@ async def _check(raw_request: Request) -> _Checked | Response:
     except ClientDisconnect:
         return Response()
     if isinstance(body, Response):
-        count_refusal(Refusal("the body is too large, or has stalled"))
+        counted(Refusal("the body is too large, or has stalled"))
         return body
-    with counting_refusals():
+    try:
         request = await asyncio.to_thread(schema.parse, body)
         prompt = await asyncio.to_thread(schema.prompt_of, request, limits)
         rendered = await _render(state.openai_serving_completion, request, prompt)
@@ -114,6 +114,8 @@ async def _check(raw_request: Request) -> _Checked | Response:
         length = len(rendered[0]["prompt_token_ids"])
         scoring = await asyncio.to_thread(schema.to_scoring_params, request, length, limits)
         check_size(scoring, length)  # now, or it would hold up the queue only to be refused
+    except Refusal as refusal:
+        raise counted(refusal) from None
     return _Checked(rendered[0], scoring, request.model, request.priority, config)
 
 
@@ -130,7 +132,7 @@ async def _score(request: _Checked, raw_request: Request) -> Response:
     models = state.openai_serving_models
     adapter = models.lora_requests.get(request.model)
     if request.model and not (adapter or models.is_base_model(request.model)):
-        _refuse_as_its_model_is_gone()
+        raise counted(Refusal(MODEL_IS_GONE))
     params = SamplingParams(
         max_tokens=1,
         temperature=0,
@@ -149,17 +151,12 @@ async def _score(request: _Checked, raw_request: Request) -> Response:
         (output,) = [output async for output in outputs]
     # Only now, since a request that reaches the engine in mid-swap is served by the new model.
     if state.engine_client.model_config is not request.model_config:
-        _refuse_as_its_model_is_gone()
+        raise counted(Refusal(MODEL_IS_GONE))
     # Taken out, since vLLM may refer to the output for a while yet.
     if not (packed := (output.kv_transfer_params or {}).pop(extra_args.KEY, None)):
         raise compat.generation_error(Failure.NO_RESULT.message)
     answer = ArrayAnswer(prompt, output.num_cached_tokens or 0, scoring, results.unpack(packed))
     return PacedResponse(answer.write(batch), answer.length)
-
-
-def _refuse_as_its_model_is_gone() -> None:
-    with counting_refusals():
-        raise Refusal(MODEL_IS_GONE)
 
 
 def _limits(engine: Any) -> schema.Limits:

@@ -150,7 +150,6 @@ def _runner_ignores_ids() -> bool:
 
 def _refuse(message: str) -> None:
     from ..core.refusal import Refusal
-    from ..http.metrics import counting_refusals
+    from ..http.metrics import counted
 
-    with counting_refusals():
-        raise Refusal(message)
+    raise counted(Refusal(message))

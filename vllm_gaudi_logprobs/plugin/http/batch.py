@@ -19,7 +19,7 @@ from ..patching import compat
 from ..wire.extra_args import KNOWN_FAULT
 from . import shutdown
 from .budget import Reservation, budget
-from .metrics import count_refusal, metrics
+from .metrics import counted, metrics
 from .prefetch import Prefetched
 
 _OBJECT_BYTES = 1060  # what vLLM's own code takes for one entry, by the time that it is JSON
@@ -131,7 +131,7 @@ class Batch:
         if shutdown.has_begun(engine):
             raise compat.generation_error(_SHUTTING_DOWN, HTTPStatus.SERVICE_UNAVAILABLE)
         if engine.model_config is not model:
-            raise self._counted(Refusal(MODEL_IS_GONE))
+            raise self._counted_once(Refusal(MODEL_IS_GONE))
 
     def shrink_to(self, nbytes: int) -> None:
         self._nbytes = nbytes
@@ -183,7 +183,7 @@ class Batch:
                     if is_done:
                         self._on_read(prompt)
         except Refusal as refusal:
-            raise self._counted(refusal) from None
+            raise self._counted_once(refusal) from None
         except ScoringError as error:
             raise self._with_its_status(error, index) from None
         finally:
@@ -197,15 +197,15 @@ class Batch:
         if message.startswith(ENDED_EARLY):  # clients retry this status
             return compat.generation_error(message, HTTPStatus.SERVICE_UNAVAILABLE)
         if (label := label_of(error.outputs[0])) == KNOWN_FAULT:
-            return self._counted(Refusal(message, label))
+            return self._counted_once(Refusal(message, label))
         metrics().failures.labels(label).inc()
         return compat.generation_error(message)
 
-    def _counted(self, refusal: Refusal) -> Refusal:
+    def _counted_once(self, refusal: Refusal) -> Refusal:
         """A batch counts once, however many of its prompts are refused."""
         if not self._is_refused:
             self._is_refused = True
-            count_refusal(refusal)
+            counted(refusal)
         return refusal
 
 

@@ -8,8 +8,7 @@ import asyncio
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from prometheus_client import Counter, Gauge
@@ -61,20 +60,12 @@ class _Metrics:
 metrics = functools.cache(_Metrics)
 
 
-@contextmanager
-def counting_refusals() -> Iterator[None]:
-    try:
-        yield
-    except Refusal as refusal:
-        count_refusal(refusal)
-        raise
-
-
-def count_refusal(refusal: Refusal) -> None:
+def counted(refusal: Refusal) -> Refusal:
     metrics().refusals.labels(refusal.cause).inc()
     # The message about an invalid request may quote its body, which must stay out of the log.
     why = "Its answer says why." if refusal.cause == "invalid" else str(refusal)
     report(f"refused ({refusal.cause})", f"a request is refused ({refusal.cause}). {why}")
+    return refusal
 
 
 class Gauges:

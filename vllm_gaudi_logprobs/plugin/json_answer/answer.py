@@ -26,6 +26,7 @@ from .scores import PlaceholderRow, PromptScores
 
 _JSON_BYTES = 100  # of one entry. A whole row is written at once, and may be a whole vocabulary.
 _LEAST_BYTES, _MOST_BYTES = 2**16, 2**18  # of one write
+_CHANGED = "This vLLM has changed the form of its answer. Upgrade vllm-gaudi-logprobs."
 
 
 class _Placeholder(NamedTuple):
@@ -126,9 +127,7 @@ class JsonAnswer(Batch):
         # vLLM answers `null` to a client that has hung up.
         is_result = start["status"] == 200 and body != b"null"
         if is_result and not needed and any(it.placeholder for it in self.scores.values()):
-            raise compat.generation_error(
-                "This vLLM has changed the form of its answer. Upgrade vllm-gaudi-logprobs."
-            )
+            raise compat.generation_error(_CHANGED)
         for scores in [scores for scores in self._unsent if scores not in needed]:
             self._give_back(scores)
         self._unsent = needed
@@ -158,6 +157,8 @@ class JsonAnswer(Batch):
         """vLLM's JSON, with the scores in place of their placeholders."""
         done = 0
         for found, ((opening, ending), write, scores) in self._find(body):
+            if scores not in self._unsent:  # the arrays are dropped, so no row would be written
+                raise compat.generation_error(_CHANGED)
             yield body[done : body.rindex(opening, done, found.start())]
             yield from write()
             done = body.index(ending, found.end()) + 1
