@@ -4,7 +4,7 @@
 import asyncio
 import functools
 import json
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 
 import pytest
 from fastapi import Depends, Request
@@ -237,9 +237,9 @@ def test_a_text_that_is_not_yet_tokenized_is_charged_too(start):
     assert json.load(client.getresponse()) == [4]
 
 
-def large(engine, name):
-    """It takes more than the whole budget."""
-    params = SamplingParams(prompt_logprobs=900, max_tokens=1)
+def large(engine, name, max_tokens=1):
+    """This prompt's scores take more than the whole budget."""
+    params = SamplingParams(prompt_logprobs=900, max_tokens=max_tokens)
     return engine.generate({"prompt_token_ids": PROMPT}, params, name)
 
 
@@ -260,13 +260,30 @@ def test_a_route_does_not_wait_for_a_prompt_that_it_has_yet_to_read(start):
     assert front.post("/nested").json() == [[PROMPT[1:]] * 4] * 2
 
 
+def test_a_route_does_not_wait_for_its_own_generation(start):
+    front = start()
+    front.core.tokens_allowed = lambda request: 1 if "outer" in request.request_id else 2
+
+    async def inner(name):
+        return [it async for it in large(front.engine, name, 2)][-1].finished
+
+    @front.app.post("/nested")
+    async def nested():
+        async with aclosing(large(front.engine, "outer", 2)) as outer:
+            await anext(outer)
+            return [await inner("a"), await inner("b"), await asyncio.create_task(inner("c"))]
+
+    assert front.post("/nested").json() == [True] * 3
+
+
 def test_a_route_that_has_its_scores_holds_up_no_other_request(start):
     front = start()
 
     @front.app.post("/calling")
     async def calling():
-        async for _ in large(front.engine, "first"):
-            await asyncio.to_thread(assert_served, front)
+        for prompt in [large(front.engine, name) for name in ("first", "second")]:
+            async for _ in prompt:
+                await asyncio.to_thread(assert_served, front)
 
     assert front.post("/calling").ok
 

@@ -26,7 +26,7 @@ from tests.engine.front_end import (
 )
 from vllm_gaudi_logprobs import ScoringError, settings
 from vllm_gaudi_logprobs.plugin.core.failures import raise_after_the_batch
-from vllm_gaudi_logprobs.plugin.http import pacing
+from vllm_gaudi_logprobs.plugin.http import pacing, shutdown
 from vllm_gaudi_logprobs.plugin.http.budget import Budget
 
 MIB = 2**20
@@ -130,7 +130,7 @@ def test_a_shutdown_answers_those_that_wait_at_once(start):
     front = start(program=with_the_array_route)
     large = front.send(COMPLETIONS, **echo(21, length=1500)).getresponse()
     waiting = [front.send(path, **body) for path, body in scored_requests()]
-    settle()
+    wait_until(lambda: len(shutdown._listeners) == len(waiting))
     errors = []
 
     def drain(timeout):

@@ -25,9 +25,9 @@ from .prefetch import Prefetched
 _OBJECT_BYTES = 1060  # what vLLM's own code takes for one entry, by the time that it is JSON
 _SHUTTING_DOWN = "The server is shutting down. Send the request again."
 
-# The batches with too many entries, by the request id and the `id` of the params of each prompt
-# that vLLM is processing. Later vLLMs do that in a thread, which has no context variables.
-too_large: dict[tuple[str, int], "Batch"] = {}
+# The prompts that vLLM is processing and whose batch has too many entries. Later vLLMs process some
+# in a thread, where the HTTP request is not known.
+too_large: dict["Prompt", "Batch"] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,9 +72,9 @@ class Prompt:
 class Batch:
     """The prompts for which one task has called `generate` before it starts any, such as a list.
 
-    Here vLLM builds an object for each entry. The reservation ends as the last prompt's scores go
-    to the caller, since a program may then wait for another scored request. A subclass keeps the
-    scores as arrays, and keeps the reservation until it has sent them.
+    Here vLLM builds an object for each entry. The reservation ends as soon as the caller gets the
+    scores of all the prompts that it has started, since a program may then wait for another scored
+    request. A subclass keeps the scores as arrays, and the reservation until it has sent them.
     """
 
     def __init__(self, is_streamed: bool = False) -> None:
@@ -88,9 +88,9 @@ class Batch:
         self.streams: list[Prefetched] | None = None  # if prompts are to run ahead of the reader
         self._nbytes = 0
         self._reservation: Reservation | None = None
-        self._unread: set[Prompt] = set()
+        self._unread: set[Prompt] = set()  # among those that have started
         self._is_held_until_sent = False
-        self._is_refused = self._is_released = False
+        self._is_refused = False
 
     @functools.cached_property
     def max_entries(self) -> int:
@@ -111,7 +111,6 @@ class Batch:
         self._nbytes += rows * self.row_bytes(prompt.scoring)
         self.generates |= params.max_tokens != 1
         self.may_wait &= prompt.may_wait
-        self._unread.add(prompt)
         outputs = self._serve(outputs, engine, prompt, len(self.request_ids))
         self.request_ids.append(prompt.request_id)
         if self.streams is None:
@@ -139,10 +138,11 @@ class Batch:
             budget().resize(self._reservation, nbytes)
 
     def release(self) -> None:
-        self._is_released = True
+        """A prompt that starts after this makes a reservation of its own."""
+        reservation, self._reservation, self._is_held_until_sent = self._reservation, None, False
         self.on_release(self)
-        if self._reservation:
-            budget().release(self._reservation)
+        if reservation:
+            budget().release(reservation)
 
     async def forward(self, message: Message, send: Send) -> None:
         """Gets each message of the answer, if this batch's scores are what the route answers."""
@@ -157,17 +157,16 @@ class Batch:
     def _on_read(self, prompt: Prompt) -> None:
         """The caller has taken the prompt's scores, or never will."""
         self._unread.discard(prompt)
-        # A program may start a prompt after its HTTP request has ended, and released the batch.
-        if self._is_released or not (self._unread or self._is_held_until_sent):
+        if not (self._unread or self._is_held_until_sent):
             self.release()
 
     async def _serve(self, outputs: Outputs, engine: Any, prompt: Prompt, index: int) -> Outputs:
         self.is_started, has_scores = True, False
-        key = (prompt.request_id, id(prompt.params))
+        self._unread.add(prompt)
         try:
             async with aclosing(outputs):
                 if self.entries > self.max_entries:
-                    too_large[key] = self  # it does not hold up the queue only to be refused
+                    too_large[prompt] = self  # it does not hold up the queue only to be refused
                 else:
                     await self.wait_for_room(engine, self._nbytes)
                 async for output in outputs:
@@ -187,7 +186,7 @@ class Batch:
         except ScoringError as error:
             raise self._with_its_status(error, index) from None
         finally:
-            too_large.pop(key, None)
+            too_large.pop(prompt, None)
             self._on_read(prompt)
 
     def _with_its_status(self, error: ScoringError, index: int) -> Exception:

@@ -24,12 +24,13 @@ def generate(call: Call, engine: Any, prompt: Any, sampling_params: Any, request
     return request.batch_in_hand().add(call(), engine, scored)
 
 
-def limit_entries(call: Call, processor: Any, request_id: str, prompt: Any, params: Any) -> Any:
+def limit_entries(call: Call, processor: Any, request_id: str) -> Any:
     """Refuses each prompt of a batch that has too many entries.
 
     Only here, once the prompt is processed, can a refusal hand its images over to the engine.
     """
-    if not (batch := too_large.get((request_id, id(params)))):
+    batches = (it for prompt, it in too_large.copy().items() if prompt.request_id == request_id)
+    if not (batch := next(batches, None)):
         return call()
     try:
         processed = call()
