@@ -247,6 +247,18 @@ def test_a_template_that_differs_by_more_than_a_date_fails(
         assert score(*flags)["template_difference"]
 
 
+def test_a_template_that_differs_only_in_its_generation_prompt_fails(
+    command, score, server, tmp_path
+):
+    flags = (chat.write(tmp_path / "a.jsonl", [chat.ROWS["messages"]]), "--url", server.url)
+    server.tokenizer.chat_template = chat.template("chatml")
+    score(*flags, "--output", tmp_path / "saved", "--turns", "all")
+    server.tokenizer.chat_template += "{% if add_generation_prompt %}<think>{% endif %}"
+    code, summary = command("score", *flags, "--against", tmp_path / "saved", "--max-kl", 1)
+    other = summary["template_difference"]
+    assert (code, other["id"], other["text"], other["reference_text"]) == (1, None, "<think>", "")
+
+
 def test_a_resumed_run_fails_for_the_template_of_its_saved_part(
     command, score, refusal, server, tmp_path
 ):
@@ -275,10 +287,14 @@ def test_tools_are_judged_only_where_both_sides_have_one_renderer(
     server.tokenizer.save_pretrained(shutil.copytree(llama.path, model))
     source = ("--url", server.url) if is_served else ("--model", model)
     score(path, *source, "--output", tmp_path / "saved", "--window", 400)
-    server.tokenizer.chat_template = "strict: null" + chat.template("chatml")
+    where = "tools" if tools else "true"
+    server.tokenizer.chat_template = f"{{% if {where} %}}x{{% endif %}}" + chat.template("chatml")
     flags = ("--url", server.url, "--against", tmp_path / "saved", "--no-decoding", "--max-kl", 1)
     found, summary = command("score", path, *flags)
     assert (found, "chat_template" in summary["not_checked"]) == (code, not code)
+    if not code:  # a comparison's folder has the tokens that transformers rendered
+        score(path, *flags, "--output", tmp_path / "second")
+        score(path, *flags, "--against", tmp_path / "second")
 
 
 @pytest.mark.parametrize(

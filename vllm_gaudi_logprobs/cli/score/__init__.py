@@ -95,11 +95,11 @@ def _run(options: Namespace) -> int:
         lost = {it.index for it in failed} - {it.index for it in reference.failed}
         summary["lost_documents"] = len(lost)
         summary |= decoding.summary() if decoding else NOT_DECODED
-        summary["template_difference"] = scorer.templates.first_difference
+        summary["template_difference"], knows_the_template = scorer.templates.result()
         summary |= {"max_kl": options.max_kl, "max_document_kl": options.max_document_kl}
         unchecked = {
             "anything": any(verdict.is_one_server(it, saved) for it in (first, origin)),
-            "chat_template": not scorer.templates.is_conclusive,
+            "chat_template": not knows_the_template,
             "decoding": not decoding,
             "speculative_decoding": decoding and decoding.may_go_without_drafts,
         }

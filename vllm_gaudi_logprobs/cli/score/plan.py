@@ -4,7 +4,7 @@ from argparse import Namespace
 from datetime import datetime, timezone
 
 from ..errors import CannotRun, note
-from . import table, verdict
+from . import table, templates, verdict
 from .contents import Conversation, TokenIds
 from .corpus import Corpus
 from .divergence import LARGEST_TIE
@@ -144,6 +144,7 @@ def origin(
         if probe.probe_ids and saved.tokenizer:
             reference.require(tokenizer=probe.probe_ids)
     turns = saved.turns if saved else options.turns or "assistant"
+    has_chats = Conversation in corpus.kinds
     return Origin(
         model=model.name,
         checkpoint=model.checkpoint,
@@ -156,7 +157,7 @@ def origin(
         stride=stride,
         top=_top(options),
         against=reference.identity() if reference else None,
-        turns=turns if Conversation in corpus.kinds else None,
+        turns=turns if has_chats else None,
         bos=bos,
         later_bos=later_bos,
         known_faults=model.status.known_faults,
@@ -166,6 +167,7 @@ def origin(
         versions=model.versions,
         plugin_active=model.status.plugin.active if model.status.plugin else None,
         server_started=model.status.started,
+        chat_prompt=templates.chat_prompt(model.tokenizer) if has_chats else None,
     )
 
 

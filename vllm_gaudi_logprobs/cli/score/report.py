@@ -116,7 +116,10 @@ def _lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "worst decoding", f"{case}: {worst['error'] or format(worst['kl'], '.3g')}"
     if other := summary["template_difference"]:
         texts = f"{other['text']!r}, where the reference has {other['reference_text']!r}"
-        yield "OTHER TEMPLATE", f"{other['id']} has {texts}"
+        yield (
+            "OTHER TEMPLATE",
+            f"{'a question' if other['id'] is None else other['id']} has {texts}",
+        )
     for place, worst in enumerate(summary["worst_documents"]):
         line = f"{worst['id']}: KL {worst['kl']:.3g} over {worst['tokens']:,} tokens: "
         yield "" if place else "worst documents", line + worst["text"]

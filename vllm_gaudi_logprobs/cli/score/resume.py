@@ -23,7 +23,8 @@ _MARGIN = 3  # times the noise that the route shows now
 _FEW_TOKENS, _MANY_TOKENS = 256, 32_768  # of prompts, for a first look and to measure the noise
 _MOST_SAMPLES = 256
 CONVERSATIONS = 32  # so many are rendered again, since a template can be overwritten too
-_FREE = ("url", "date", "versions", "server_started")  # the folder keeps those of its first run
+# The folder keeps those of its first run.
+_FREE = ("url", "date", "versions", "server_started", "chat_prompt")
 _IF_KNOWN = ("known_faults", "plugin_active")  # they must match, where both runs could tell
 _ANEW = "give a new folder, or none"
 

@@ -57,11 +57,13 @@ class Origin:
     versions: dict[str, str | None] | None  # of vLLM and of the plugin
     plugin_active: bool | None
     server_started: float | None  # in seconds since 1970, if /metrics tells
+    chat_prompt: list[int] | None = None  # a fixed question's ids, with the generation prompt
     format_version: int = VERSION
 
     def as_stored(self) -> dict[str, Any]:
         """A resumed folder keeps its version, so that all its parts have one form."""
-        fields = asdict(self).items()
+        # Only a corpus with conversations has a `chat_prompt`.
+        fields = (it for it in asdict(self).items() if it != ("chat_prompt", None))
         return {name: it for name, it in fields if _ADDED_IN.get(name, 1) <= self.format_version}
 
 

@@ -12,7 +12,8 @@ from .stored import Origin
 NOT_CHECKED = {
     "anything": "anything at all, as this very server made the reference",
     "chat_template": (
-        "the chat template, as no conversation was rendered, or vLLM and transformers differ on one"
+        "the chat template, as no conversation was rendered, the reference is from an earlier "
+        "release, or vLLM and transformers differ on a conversation"
     ),
     "decoding": "decoding, as nothing was generated",
     "speculative_decoding": "speculative decoding, which the server may use",
@@ -43,8 +44,8 @@ def failures(summary: dict[str, Any]) -> Iterator[str]:
     max_kl, max_document_kl = summary["max_kl"], summary["max_document_kl"]
     if (max_kl or max_document_kl) and (lost := summary["lost_documents"]):
         yield f"this model gave no scores for {lost:,} document(s) that the reference scored"
-    if (max_kl or max_document_kl) and (other := summary["template_difference"]):
-        yield f"the chat template gives document {other['id']} another prompt than the reference's"
+    if (max_kl or max_document_kl) and summary["template_difference"]:
+        yield "the chat template renders other prompts than the reference's"
     if max_kl and not summary["kl"] <= max_kl:
         yield f"the mean KL is above {max_kl:g} nats"
     if max_kl and not (summary["decoding_kl"] or 0) <= max_kl:
