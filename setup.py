@@ -18,7 +18,7 @@ setup(
     # Gaudi images hold special builds of torch and vLLM, which pip would replace with CUDA
     # builds. So neither is required here, and `verify` takes any torch that is installed.
     # vLLM brings all of these, so pip adds nothing beside it.
-    install_requires=["numpy", "prometheus_client", "pybase64", "requests"],
+    install_requires=["numpy", "prometheus_client", "pybase64", "urllib3"],
     extras_require={
         "score": ["matplotlib", "pyarrow>=15", "tqdm", "xopen>=2.1"],
         "verify": [
