@@ -7,6 +7,7 @@ meets many kernels, since to start one takes longer than to search its model aga
 import inspect
 import os
 import re
+from collections import Counter
 from functools import partial
 from unittest import mock
 
@@ -272,9 +273,11 @@ def _calls(llm):
     return {call.args[:2] for call in build.call_args_list}, recorder.breaches
 
 
-def test_the_check_keeps_the_device_rules_and_leaves_no_trace(gpt_oss):
-    shapes, breaches = gpt_oss.run(_calls)
-    assert breaches == [] and len({kind for kind, _ in shapes}) == 2 and len(shapes) <= 2 * 12
+def test_the_check_keeps_the_device_rules_and_leaves_no_trace(gpt_oss, mistral):
+    for engine, count in ((gpt_oss, 2), (mistral, 1)):
+        shapes, breaches = engine.run(_calls)
+        by_kind = Counter(kind for kind, _ in shapes)
+        assert breaches == [] and len(by_kind) == count and max(by_kind.values()) <= 12
 
 
 def test_a_model_that_needs_no_mend_is_not_checked(tmp_path):
