@@ -9,6 +9,7 @@ import torch
 from tests.runner import probes
 from tests.runner.environment import ARRAYS, ON_A_CARD, STOCK, UNFUSED, VLLM
 from tests.runner.events import add, limit_chunks, scheduler_of
+from tests.runner.families import assert_refused
 from tests.runner.harness import Engine
 from tests.runner.tiny import Tiny
 from tests.support.arrays import ask_for, rows_of_output
@@ -239,3 +240,17 @@ def test_incs_dynamic_cache_is_refused_with_contiguous_paged_attention(tmp_path)
         return under_inc(model, tmp_path / "inc", DYNAMIC, env, **FP8_CACHE)
 
     assert_refused_and_wrong("dynamic_fp8_cache_read_as_contiguous", serve)
+
+
+@needs_inc
+def test_gpt_oss_under_inc_is_right_but_refused_with_an_fp8_cache(tmp_path):
+    model, folder = build("gpt_oss", "bf16", tmp_path), tmp_path / "inc"
+    attention_only = {"blocklist": {"names": ["mlp"]}}  # the stand-in lacks these experts in FP8
+    with under_inc(model, folder, MEASURE | attention_only, {}, **INC) as engine:
+        assert_right(engine, WEIGHTS_ONLY)
+        engine.run(_save_measurements)
+    with under_inc(model, folder, STATIC | attention_only, {}, **INC, **FP8_CACHE) as engine:
+        assert_refused(engine.play(add("a", PROMPTS[0], 1))["a"], "attention_sinks_ignored")
+    no_cache = {"blocklist": {"names": ["mlp", "k_cache", "v_cache"]}}
+    with under_inc(model, folder, STATIC | no_cache, {}, **INC) as engine:
+        assert_right(engine, FP8)

@@ -126,6 +126,9 @@ def pass_sinks_as_keys(model: LoadedModel) -> Any:
     """Passes each head's sink as more keys."""
     from .kernel_calls import hooked, in_tiles, with_sink_keys
 
+    if model.runner.vllm_config.cache_config.cache_dtype.startswith("fp8"):
+        return False  # the layer casts gpt-oss's fp32 queries to the cache's type, with no scale
+
     def mend(forward: Call) -> Call:
         return hooked(hooked(forward, with_sink_keys), in_tiles)
 
