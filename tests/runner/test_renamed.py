@@ -1,7 +1,8 @@
 """Renames each attribute of upstream that a hook reads, one at a time, on a model that needs it.
 
-Scores must be right or refused, and an unscored request served. By default, only the attributes of
-vllm-gaudi that the faults read are renamed. RENAMED=all adds vLLM's, and those that the core reads.
+Scores must be right or refused, and an unscored request served. By default, each attribute of
+vllm-gaudi that a fault reads is renamed once. RENAMED=all renames it for each fault that reads it,
+and adds vLLM's attributes and those that the core reads.
 """
 
 import os
@@ -41,9 +42,11 @@ def names_of(feature):
 
 
 def renamings():
-    for fault in sorted({*FIRST_CASES, *SYMPTOMS, *SWEPT} & FAULTS.keys()):
+    done = names_of(CORE)
+    for fault in sorted({*FIRST_CASES, *SYMPTOMS} & FAULTS.keys()):
         if FAULTS[fault].is_needed():
-            yield from ((fault, *it) for it in sorted(names_of(FAULTS[fault]) - names_of(CORE)))
+            yield from ((fault, *it) for it in sorted(names_of(FAULTS[fault]) - done))
+            done |= set() if IS_ALL else names_of(FAULTS[fault])
     if IS_ALL:
         yield from ((None, *it) for it in sorted(names_of(CORE) | names_of(REUSE)))
 

@@ -40,7 +40,7 @@ SAMPLED = {"max_tokens": 4, "logprobs": 0}
 ENDED_BY_0_28 = "reset_with_a_token|batched_prefill_stops_a_hybrid|cut_stops_a_hybrid_model$"
 BEGUN_BY_0_28 = "__short_chunks|__before_an_image"
 # Without one of these, scored requests are refused unless the fault is accepted.
-REFUSING = "window_|merged_|decode_padding|stale_blocks|batched_|token_in_mid|empty_all|drafts_"
+REFUSING = "window_|merged_|decode_pad|stale_blocks|batched_|token_in|empty_all|drafts_|grammar_"
 
 
 def case(symptom, env=None, model=None, **options):

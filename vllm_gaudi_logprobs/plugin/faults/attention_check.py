@@ -95,6 +95,7 @@ def passes(
     execution.settle()
     for kind, alike in kinds.items():
         results = model.attention_checks.setdefault(str(kind), {})
+        results[fault.name] = Checked("failed", math.inf)  # this stands if the check itself raises
         if is_calibrating():  # our inputs would distort its ranges, which must fit the mends
             results[fault.name] = Checked("skipped", math.nan)
             verdicts.append(is_mended)

@@ -44,8 +44,6 @@ def _longest_safe_prompt(model: LoadedModel) -> int | None:
     if model.model_type != "gpt_oss" or model.setting("flatten_input"):
         return None
     size: int = model.config.get_hidden_size()
-    if model.runner.max_num_batched_tokens <= size:
-        return None
     # The buckets are not made yet. Padding may double a chunk, and merging may lengthen any.
     return 1 if model.runner.use_merged_prefill else size // 2
 
@@ -54,7 +52,6 @@ def _longest_safe_prompt(model: LoadedModel) -> int | None:
 GPT_OSS = Fault(
     "long_chunk_stops_gpt_oss",
     "a padded chunk with more tokens than the hidden size stops the engine",
-    {RUNNER: "max_num_batched_tokens"},
     remedy="Set VLLM_FLATTEN_INPUT=1.",
     at_risk=lambda model: model.model_type == "gpt_oss",
     in_model=_longest_safe_prompt,

@@ -128,4 +128,6 @@ torch.distributed.new_group = _over_gloo(torch.distributed.new_group)
 torch.distributed.Backend.register_backend("hccl", _nothing, devices=["hpu"])
 torch.distributed.all_gather_into_tensor = _refusing_empty(torch.distributed.all_gather_into_tensor)
 torch.Generator = redirect.Generator
+# Compiled as a frame of its own, this method would run one op's graph for another op.
+torch._dynamo.eval_frame.skip_code(redirect.HpuIsCpu.__torch_function__.__code__)
 redirect.HpuIsCpu().__enter__()
