@@ -1,6 +1,7 @@
 """Things that happen to an engine, run in its process. Each maker returns a picklable event."""
 
 import functools
+import time
 from unittest import mock
 
 from tests.support.arrays import sampling_options
@@ -46,7 +47,9 @@ def play(llm, events):
     try:
         for event in events:
             event(llm, done)
+        deadline = time.monotonic() + 120
         while llm.llm_engine.has_unfinished_requests():
+            assert time.monotonic() < deadline, "a request never ends"
             _step(llm, done)
         for _ in range(3):  # the workers hear of a request's end in a later step
             _step(llm, done)

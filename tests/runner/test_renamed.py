@@ -27,9 +27,9 @@ from vllm_gaudi_logprobs.plugin.patching import drift
 from vllm_gaudi_logprobs.plugin.reuse.feature import REUSE
 
 IS_ALL = os.environ.get("RENAMED") == "all"
-PROMPTS = {"long": prompt_of(700, vocab_size=900), "short": prompt_of(40, 1, vocab_size=900)}
+PROMPTS = {"long": prompt_of(600, vocab_size=900), "short": prompt_of(40, 1, vocab_size=900)}
 # Without these workarounds, any request on that model stops the engine, as it does on stock.
-STOPS_STOCK = re.compile("_stops?_(on_batches|gpt_oss|the_engine)")
+STOPS_STOCK = re.compile("_stops?_(on_batches|gpt_oss|the_engine)|fp8_bias")
 # The first case of each workaround, which has the model and the settings that need it.
 FIRST_CASES = {name.partition("__")[0]: case for name, case in reversed(CASES.items())}
 SWEPT = {fault: name for fault, name, _ in MENDS}

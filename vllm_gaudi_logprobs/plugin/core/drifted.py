@@ -1,6 +1,6 @@
 """Refuses scored requests where the core has drifted, since stock's path would serve them.
 
-Each of the two hooks is in vLLM, and serves without the other.
+Both features hook vLLM alone, and each serves without the other.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ _SEAMS: Seams = {"vllm.v1.engine:EngineCoreRequest": "sampling_params"}
 
 FRONT_END_REFUSAL = Feature(
     "the front end's refusal",
-    "a scored request gets an error that does not name its cause",
+    "a refused request may get a bare HTTP 500",
     _SEAMS | {"vllm.exceptions": "VLLMValidationError"},
 )
 ENGINE_REFUSAL = Feature(
@@ -31,6 +31,14 @@ def refuse_in_the_front_end(call: Call, processor: Any) -> Any:
     if why := _why_refused(request := call()):
         raise Refusal(why, "drift", request)
     return request
+
+
+@ENGINE_REFUSAL.around("vllm.v1.engine.output_processor:OutputProcessor", "add_request")
+def refuse_before_the_engine(call: Call, outputs: Any, request: Any) -> Any:
+    """Refuses before the front end notes the request, which it would then await for ever."""
+    if why := _why_refused(request):
+        raise ValueError(why)
+    return call()
 
 
 @ENGINE_REFUSAL.around(ENGINE, "preprocess_add_request")
