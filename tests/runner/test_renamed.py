@@ -12,6 +12,7 @@ from functools import partial
 import pytest
 
 from tests.runner.architectures import case_of
+from tests.runner.environment import HAS_RUNNER
 from tests.runner.events import add, limit_chunks, reset, steps
 from tests.runner.families import FAMILIES
 from tests.runner.harness import Engine
@@ -44,7 +45,7 @@ def names_of(feature):
 def renamings():
     done = names_of(CORE)
     for fault in sorted({*FIRST_CASES, *SYMPTOMS} & FAULTS.keys()):
-        if FAULTS[fault].is_needed():
+        if not HAS_RUNNER or FAULTS[fault].is_needed():  # that reads the runner's source
             yield from ((fault, *it) for it in sorted(names_of(FAULTS[fault]) - done))
             done |= set() if IS_ALL else names_of(FAULTS[fault])
     if IS_ALL:
